@@ -1,0 +1,27 @@
+"""Controlled experiments on what one change does to training time.
+
+>>> run = factorbench.load("runs/interconnect-cpu-001")   # doctest: +SKIP
+>>> run.trials.groupby(["workload", "interconnect"]).step_seconds.mean()   # doctest: +SKIP
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from factorbench.store.reader import load
+
+__version__ = "0.1.0"
+__all__ = ["load"]
+
+# Every rank imports this package, and a rank must start without pandas or pydantic.
+_HOMES = {"load": "factorbench.store.reader"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,12 @@
+"""A bare all-reduce of float32 values, at DeepBench's problem sizes. Its `batch` is the number of values."""
+
+from factorbench.workloads.contract import Spec
+
+SPEC = Spec(
+    title="All-reduce",
+    unit="bytes",
+    frameworks=("torch",),
+    batch={"full": 64_500_000, "small": 4_194_304, "tiny": 100_000},
+    hyperparameters=lambda setting: {"message_bytes": 4 * setting.batch},
+    trains=False,
+)

@@ -1,0 +1,64 @@
+"""Transformer "big" on WMT-shaped sentence pairs (MLPerf Training v0.5, translation)."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from factorbench.workloads.contract import Hyperparameters, Setting, Spec
+from factorbench.workloads.synthetic import Batch, Draw
+
+DROPOUT = 0.1
+LABEL_SMOOTHING = 0.1
+BETAS = (0.9, 0.997)
+EPSILON = 1e-9
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    vocabulary: int
+    sentence_tokens: int
+    warm_up_steps: int
+
+
+SHAPES = {
+    "full": Shape(6, 1024, 4096, 16, vocabulary=33_712, sentence_tokens=32, warm_up_steps=16_000),
+    "small": Shape(2, 256, 1024, 4, vocabulary=4096, sentence_tokens=16, warm_up_steps=4000),
+    "tiny": Shape(1, 32, 64, 2, vocabulary=128, sentence_tokens=8, warm_up_steps=400),
+}
+
+
+def learning_rate(shape: Shape, step: int) -> float:
+    peak = 2 / math.sqrt(shape.width * shape.warm_up_steps)
+    progress = (step + 1) / shape.warm_up_steps
+    return peak * min(progress, 1 / math.sqrt(progress))
+
+
+def batch(shape: Shape, draw: Draw) -> Batch:
+    source = draw.integers(shape.vocabulary, shape.sentence_tokens)
+    target = draw.integers(shape.vocabulary, shape.sentence_tokens + 1)
+    return source, target[:, :-1].copy(), target[:, 1:].copy()
+
+
+def _hyperparameters(setting: Setting) -> Hyperparameters:
+    shape = SHAPES[setting.size]
+    return {
+        **asdict(shape),
+        "dropout": DROPOUT,
+        "label_smoothing": LABEL_SMOOTHING,
+        "optimizer": f"Adam, betas {BETAS}, epsilon {EPSILON}",
+        "learning_rate": learning_rate(shape, shape.warm_up_steps - 1),
+        "schedule": "linear warm-up, then inverse square root",
+    }
+
+
+SPEC = Spec(
+    title="Transformer",
+    unit="target tokens",
+    frameworks=("torch",),
+    # At full size, 160 pairs of 32 tokens are the submission's 5120 tokens for each GPU.
+    batch={"full": 160, "small": 8, "tiny": 4},
+    hyperparameters=_hyperparameters,
+)

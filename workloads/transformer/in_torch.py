@@ -1,0 +1,101 @@
+"""The pre-norm Transformer of the v0.5 submissions.
+
+`nn.Transformer` cannot drop the attention biases while keeping the others, as the published parameter count requires.
+"""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from factorbench.workloads import synthetic, transformer
+from factorbench.workloads.contract import Setting, Training
+from factorbench.workloads.transformer import DROPOUT, Shape
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.norm = nn.LayerNorm(shape.width)
+        self.query = nn.Linear(shape.width, shape.width, bias=False)
+        self.key_value = nn.Linear(shape.width, 2 * shape.width, bias=False)
+        self.output = nn.Linear(shape.width, shape.width, bias=False)
+
+    def forward(self, x: Tensor, memory: Tensor | None = None, causal: bool = False) -> Tensor:
+        normed = self.norm(x)
+        parts = (self.query(normed), *self.key_value(normed if memory is None else memory).chunk(2, dim=-1))
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=DROPOUT if self.training else 0.0, is_causal=causal
+        )
+        return x + functional.dropout(self.output(mixed.transpose(1, 2).flatten(2)), DROPOUT, self.training)
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape, decoder: bool) -> None:
+        super().__init__()
+        self.attention = Attention(shape)
+        self.cross_attention = Attention(shape) if decoder else None
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(shape.width),
+            nn.Linear(shape.width, shape.feed_forward),
+            nn.ReLU(inplace=True),
+            nn.Dropout(DROPOUT),
+            nn.Linear(shape.feed_forward, shape.width),
+            nn.Dropout(DROPOUT),
+        )
+
+    def forward(self, x: Tensor, memory: Tensor | None = None) -> Tensor:
+        x = self.attention(x, causal=self.cross_attention is not None)
+        if self.cross_attention is not None:
+            x = self.cross_attention(x, memory)
+        change: Tensor = self.feed_forward(x)
+        return x + change
+
+
+class Transformer(nn.Module):
+    positions: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(shape.vocabulary, shape.width)
+        nn.init.normal_(self.embedding.weight, std=shape.width**-0.5)
+        rates = torch.exp(torch.linspace(0, -math.log(10_000), shape.width // 2))
+        angles = torch.arange(shape.sentence_tokens)[:, None] * rates
+        self.register_buffer("positions", torch.cat([angles.sin(), angles.cos()], dim=1), persistent=False)
+        self.encoder = nn.Sequential(*(Layer(shape, decoder=False) for _ in range(shape.layers)))
+        self.encoder_norm = nn.LayerNorm(shape.width)
+        self.decoder = nn.ModuleList(Layer(shape, decoder=True) for _ in range(shape.layers))
+        self.decoder_norm = nn.LayerNorm(shape.width)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens) * self.embedding.embedding_dim**0.5 + self.positions[: tokens.shape[1]]
+        return functional.dropout(x, DROPOUT, self.training)
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        memory = self.encoder_norm(self.encoder(self._embed(source)))
+        x = self._embed(target)
+        for layer in self.decoder:
+            x = layer(x, memory)
+        return functional.linear(self.decoder_norm(x), self.embedding.weight)
+
+
+def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=transformer.LABEL_SMOOTHING)
+
+
+def build(setting: Setting) -> Training:
+    shape = transformer.SHAPES[setting.size]
+    return Training(
+        model=Transformer(shape),
+        batches=synthetic.pool(setting, partial(transformer.batch, shape)),
+        loss=_loss,
+        optimizer=lambda model: torch.optim.Adam(
+            model.parameters(), betas=transformer.BETAS, eps=transformer.EPSILON, fused=True
+        ),
+        learning_rate=partial(transformer.learning_rate, shape),
+        units_per_example=shape.sentence_tokens,
+    )
