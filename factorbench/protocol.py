@@ -1,0 +1,131 @@
+"""What the conductor and a rank say to each other: one JSON object a line, over a Unix socket.
+
+Both sides import this module, so it uses the standard library alone.
+"""
+
+import json
+import socket
+from dataclasses import asdict, dataclass, field
+from typing import get_args
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one process needs to know to become a rank."""
+
+    workload: str
+    framework: str
+    platform: str
+    size: str
+    batch: int
+    """Examples for each device in one step."""
+    devices: int
+    seed: int
+    precision: str = "fp32"
+    compiler: str = "none"
+    interconnect: str = "inherited"
+    rank: int = 0
+    threads: int = 1
+    cores: list[int] = field(default_factory=list)
+    scratch: str = ""
+    """A private folder shared by the ranks of one arm: control socket, rendezvous, compile cache."""
+    network_pid: int | None = None
+    """A process whose network namespace this rank joins."""
+
+
+@dataclass(frozen=True)
+class Hello:
+    rank: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The model is built and the rank waits for its first turn."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    steps: int
+    lead_in_steps: int = 0
+
+
+@dataclass(frozen=True)
+class TurnDone:
+    """One rank's share of a turn. Nothing here but `lead_in_seconds` counts the lead-in."""
+
+    seconds: float
+    lead_in_seconds: float
+    units: int
+    step_seconds: list[float]
+    losses: list[float]
+    skipped_steps: int
+    compiled_graphs: int
+    """Graphs compiled inside this turn."""
+    socket_bytes: int | None
+    shm_bytes: int
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Asks for `Observed`; the rank exits after giving it."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a rank read back from the running program, as against what it was told."""
+
+    replicas: int
+    """Devices that share each step, as the framework counts them."""
+    parameters: int
+    gradient_bytes: int
+    batch: int | None = None
+    threads: int | None = None
+    cores: list[int] | None = None
+    gpu_uuids: list[str] = field(default_factory=list)
+    multiply_adds: dict[str, int] = field(default_factory=dict)
+    """The work of the matmuls and convolutions that were watched, by the type of their operands."""
+    tf32: dict[str, bool] = field(default_factory=dict)
+    """For `matmul` and `convolution`: whether a float32 test product came back rounded to TF32."""
+    compiled_graphs: int = 0
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: str
+    at: float
+    """Unix time. The first rank to fail is the cause; the others fail because it is gone."""
+
+
+Message = Hello | Ready | Turn | TurnDone | Finish | Observed | Failed
+_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
+SOCKET_NAME = "control"
+
+
+class Channel:
+    """One end of a connection. Each side waits for the other's answer, so at most one message is in flight."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._buffer = b""
+
+    def send(self, message: Message) -> None:
+        self.connection.sendall(json.dumps([type(message).__name__, asdict(message)]).encode() + b"\n")
+
+    def receive(self) -> Message:
+        """Block for the next message; raise `EOFError` when the other side is gone."""
+        while not (messages := self.read(most=1)):
+            pass
+        return messages[0]
+
+    def read(self, most: int = -1) -> list[Message]:
+        """Return the whole messages that have arrived, after at most one blocking read."""
+        if b"\n" not in self._buffer:
+            try:
+                data = self.connection.recv(1 << 20)
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise EOFError
+            self._buffer += data
+        *lines, self._buffer = self._buffer.split(b"\n", most)
+        return [_KINDS[kind](**fields) for kind, fields in map(json.loads, lines)]

@@ -1,0 +1,1 @@
+"""What runs inside a rank. Nothing here imports pandas, pydantic or matplotlib."""

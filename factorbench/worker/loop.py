@@ -1,0 +1,82 @@
+"""The timed loop, and the little that it asks of whatever it drives."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Protocol
+
+from factorbench.protocol import Observed, Turn, TurnDone
+from factorbench.worker import system
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What happened since the last tally."""
+
+    losses: list[float] = field(default_factory=list)
+    skipped_steps: int = 0
+    compiled_graphs: int = 0
+    shm_bytes: int = 0
+    device_step_seconds: list[float] | None = None
+    """Step times from the device's own clock, where the host's would show only how long it takes to queue a step."""
+
+
+class Stepper(Protocol):
+    def step(self) -> int:
+        """Queue one step, and return this process's units of work in it."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def barrier(self) -> None:
+        """Wait for the other ranks."""
+
+    def tally(self) -> Tally:
+        """Called after `synchronize` and outside the timed part, so it may read from the device."""
+
+    def observe(self) -> Observed: ...
+
+    def close(self) -> None: ...
+
+
+def take_turn(stepper: Stepper, turn: Turn) -> TurnDone:
+    """Time `turn.steps` steps, from a barrier to this rank's synchronize."""
+    begun = time.perf_counter()
+    if turn.lead_in_steps:
+        for _ in range(turn.lead_in_steps):
+            stepper.step()
+        stepper.synchronize()
+        _checked(stepper.tally())
+    socket_before = system.tcp_bytes_received()
+    stepper.barrier()
+
+    units, marks = 0, [time.perf_counter()]
+    for _ in range(turn.steps):
+        units += stepper.step()
+        marks.append(time.perf_counter())
+    stepper.synchronize()
+    marks[-1] = time.perf_counter()
+
+    # A rank that is done must not compete for the machine with one that is still being timed.
+    stepper.barrier()
+    socket_after = system.tcp_bytes_received()
+    tally = _checked(stepper.tally())
+    return TurnDone(
+        seconds=marks[-1] - marks[0],
+        lead_in_seconds=marks[0] - begun,
+        units=units,
+        step_seconds=tally.device_step_seconds or [end - start for start, end in pairwise(marks)],
+        losses=tally.losses,
+        skipped_steps=tally.skipped_steps,
+        compiled_graphs=tally.compiled_graphs,
+        socket_bytes=None if socket_before is None or socket_after is None else socket_after - socket_before,
+        shm_bytes=tally.shm_bytes,
+    )
+
+
+def _checked(tally: Tally) -> Tally:
+    for loss in tally.losses:
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"the loss is not finite: {loss}")
+    return tally

@@ -1,0 +1,53 @@
+"""The life of a rank: connect, build the workload, take the turns that it is given, give evidence, exit."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import gc
+import json
+import os
+import socket
+import sys
+import time
+import traceback
+from importlib import import_module
+from typing import NoReturn
+
+from factorbench.protocol import SOCKET_NAME, Channel, Failed, Hello, Job, Ready, Turn
+from factorbench.worker import loop, system
+
+
+def main(job_json: str) -> NoReturn:
+    faulthandler.enable()
+    job = Job(**json.loads(job_json))
+    channel = Channel(socket.socket(socket.AF_UNIX))
+    status = 1
+    try:
+        channel.connection.connect(os.path.join(job.scratch, SOCKET_NAME))
+        channel.send(Hello(job.rank))
+        _serve(job, channel)
+        status = 0
+    except BaseException as error:
+        failed = Failed(f"{type(error).__name__}: {error}", time.time())
+        traceback.print_exc()
+        sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            channel.send(failed)
+    finally:
+        sys.stdout.flush()
+        # A framework's exit handlers take most of a second, and can block for ever on a peer that has failed.
+        os._exit(status)
+
+
+def _serve(job: Job, channel: Channel) -> None:
+    if job.network_pid is not None:
+        system.join_network(job.network_pid)
+    system.pin(job.cores)
+    stepper: loop.Stepper = import_module(f"factorbench.worker.{job.framework}_backend").start(job)
+    # A full collection walks the framework's million long-lived objects, and would land in one arm's turn.
+    gc.freeze()
+    channel.send(Ready())
+    while isinstance(request := channel.receive(), Turn):
+        channel.send(loop.take_turn(stepper, request))
+    channel.send(dataclasses.replace(stepper.observe(), cores=system.pinned_cores()))
+    stepper.close()

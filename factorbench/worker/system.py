@@ -1,0 +1,72 @@
+"""What a rank asks of the operating system. What only Linux has is left out elsewhere."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import stat
+import struct
+import sys
+import threading
+import time
+from collections.abc import Iterable
+
+_PR_SET_PDEATHSIG = 1
+_TCP_INFO_BYTES_RECEIVED = 128
+"""The offset of `tcpi_bytes_received` in Linux's `struct tcp_info`."""
+
+
+def die_with(parent: int) -> None:
+    """End this process when `parent` ends, even if it is then stopped or inside a collective."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    else:
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def join_network(pid: int) -> None:
+    """Enter the network namespace of `pid`, and the user namespace that owns it. Needs a process of one thread."""
+    parent = os.getppid()
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open(f"/proc/{pid}/ns/user") as user, open(f"/proc/{pid}/ns/net") as network:
+        for namespace in (user, network):
+            if libc.setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"cannot join {namespace.name}: {os.strerror(ctypes.get_errno())}")
+    # A change of credentials clears the parent-death signal.
+    die_with(parent)
+
+
+def pin(cores: Iterable[int]) -> None:
+    """Threads started after this inherit the cores, and memory touched after it lies on their NUMA node."""
+    if (cores := set(cores)) and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+
+
+def pinned_cores() -> list[int] | None:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+
+
+def tcp_bytes_received() -> int | None:
+    """Payload bytes that have arrived on this process's open TCP connections, as the kernel counts them."""
+    if sys.platform != "linux":
+        return None
+    total = 0
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        # Among the descriptors are the listing's own, closed by now, and sockets that are not TCP.
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as connection:
+                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                if len(info) < _TCP_INFO_BYTES_RECEIVED + 8:
+                    return None
+                total += struct.unpack_from("Q", info, _TCP_INFO_BYTES_RECEIVED)[0]
+    return total

@@ -1,0 +1,63 @@
+"""The TensorFlow backend: one process drives all of an arm's devices, in a custom loop under `MirroredStrategy`.
+
+Keras's `fit` is not used, because it switches XLA on for one GPU and off for several, with a warning at most.
+"""
+
+import os
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from factorbench import workloads
+from factorbench.protocol import Job
+from factorbench.worker.loop import Stepper
+from factorbench.worker.tensorflow_backend import witness
+from factorbench.worker.tensorflow_backend.trainer import Trainer
+from factorbench.workloads.contract import Setting
+
+_POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
+
+
+def start(job: Job) -> Stepper:
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {witness.dump_flags(job.scratch)}".strip()
+    tf.config.threading.set_intra_op_parallelism_threads(job.threads * job.devices)
+    # A replica that waits in a collective holds a thread, so each needs one of its own and a spare.
+    tf.config.threading.set_inter_op_parallelism_threads(2 * job.devices)
+    tf.config.experimental.enable_tensor_float_32_execution(job.precision == "tf32")
+    tf.config.optimizer.set_jit(False)
+    keras.mixed_precision.set_global_policy(_POLICIES.get(job.precision, "float32"))
+    strategy = tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
+    keras.utils.set_random_seed(job.seed)
+    with strategy.scope():
+        setting = Setting(job.size, job.batch, job.devices, job.seed)
+        return Trainer(workloads.implementation(job.workload, "tensorflow").build(setting), job, strategy)
+
+
+def _devices(platform: str, count: int) -> list[Any]:
+    if platform == "cpu":
+        host = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(host, [tf.config.LogicalDeviceConfiguration()] * count)
+        return list(tf.config.list_logical_devices("CPU"))
+    gpus = tf.config.list_physical_devices("GPU")
+    if len(gpus) < count:
+        raise RuntimeError(f"TensorFlow opened {len(gpus)} GPUs")
+    for gpu in gpus:
+        # Without growth the first arm of a group would take all of the memory.
+        tf.config.experimental.set_memory_growth(gpu, True)
+    return list(tf.config.list_logical_devices("GPU"))
+
+
+def probe(platform: str) -> tuple[dict[str, str], int]:
+    """Versions, and the number of GPUs on which a matmul and a convolution ran."""
+    versions = {"tensorflow": str(tf.__version__), "keras": str(keras.__version__)}
+    tf.config.set_soft_device_placement(False)
+    devices = _devices(platform, 1)
+    for device in devices:
+        with tf.device(device.name):
+            x = tf.ones((1, 8, 8, 8))
+            float(tf.reduce_sum(tf.nn.conv2d(x, x, 1, "VALID")) + tf.reduce_sum(x @ x))
+    if platform == "cpu":
+        return versions, 0
+    built = tf.sysconfig.get_build_info()
+    return versions | {name: str(built.get(f"{name}_version")) for name in ("cuda", "cudnn")}, len(devices)

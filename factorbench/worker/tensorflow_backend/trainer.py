@@ -1,0 +1,106 @@
+"""One step of training in TensorFlow."""
+
+import itertools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from factorbench.protocol import Job, Observed
+from factorbench.worker.loop import Tally
+from factorbench.worker.tensorflow_backend import witness
+from factorbench.workloads.contract import Training
+
+
+class AgreedLossScale(keras.optimizers.LossScaleOptimizer):  # type: ignore[misc]
+    """Skips a step on every replica when any replica overflows.
+
+    Keras looks at each replica's gradients before it sums them. Left alone, an overflow on one replica would poison
+    the weights, or leave the others waiting in an all-reduce that it has skipped.
+    """
+
+    def check_finite(self, grads: Any) -> Any:
+        overflowed = 1 - tf.cast(super().check_finite(grads), tf.float32)
+        return tf.equal(tf.distribute.get_replica_context().all_reduce("SUM", overflowed), 0)
+
+
+class Trainer:
+    """Must be made inside the strategy's scope."""
+
+    def __init__(self, training: Training, job: Job, strategy: Any) -> None:
+        self._training, self._job, self._strategy = training, job, strategy
+        self.model = training.model
+        self._optimizer = training.optimizer(self.model)
+        if job.precision == "fp16":
+            self._optimizer = AgreedLossScale(self._optimizer)
+        self._optimizer.build(self.model.trainable_variables)
+        with tf.device("CPU:0"):
+            shards = [[tuple(map(tf.constant, each)) for each in training.batches(rank)] for rank in range(job.devices)]
+        self._batches = itertools.cycle(zip(*shards, strict=True))
+        # XLA over the whole step fails under a strategy, so it covers forward and backward, and not the update.
+        self._gradients = tf.function(self._forward_backward, jit_compile=job.compiler == "xla", autograph=False)
+        self._train = tf.function(self._distributed_step, autograph=False)
+        self._graph: Any = None
+        self._losses: list[Any] = []
+        self._steps = self._examples = self._skipped_tallied = self._graphs_tallied = 0
+
+    def _forward_backward(self, *batch: Any) -> tuple[Any, Any]:
+        self._graph = tf.compat.v1.get_default_graph()
+        *inputs, target = batch
+        with tf.GradientTape() as tape:
+            loss = self._training.loss(self.model(inputs[0] if len(inputs) == 1 else inputs, training=True), target)
+            # The optimizer sums the replicas' gradients.
+            scaled = self._optimizer.scale_loss(loss / self._job.devices)
+        return loss, [tf.convert_to_tensor(each) for each in tape.gradient(scaled, self.model.trainable_variables)]
+
+    def _replica_step(self, *batch: Any) -> Any:
+        # The identity runs on the replica's device: this is the copy from host memory.
+        loss, gradients = self._gradients(*map(tf.identity, batch))
+        self._optimizer.apply(gradients, self.model.trainable_variables)
+        return loss
+
+    def _distributed_step(self, shards: Any, learning_rate: Any) -> Any:
+        if learning_rate is not None:
+            self._optimizer.learning_rate.assign(learning_rate)
+        batch = self._strategy.experimental_distribute_values_from_function(
+            lambda replica: shards[replica.replica_id_in_sync_group]
+        )
+        return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, args=batch))
+
+    def step(self) -> int:
+        shards, schedule = next(self._batches), self._training.learning_rate
+        with tf.device("CPU:0"):
+            learning_rate = None if schedule is None else tf.constant(schedule(self._steps), tf.float32)
+        self._losses.append(self._train(shards, learning_rate))
+        self._steps += 1
+        self._examples = int(shards[0][-1].shape[0])
+        return self._examples * len(shards) * self._training.units_per_example
+
+    def synchronize(self) -> None:
+        tf.test.experimental.sync_devices()
+
+    def barrier(self) -> None:
+        """One process has nobody to wait for."""
+
+    def close(self) -> None:
+        """The process's exit frees all that it holds."""
+
+    def tally(self) -> Tally:
+        losses, self._losses = [sum(map(float, each)) / len(each) for each in self._losses], []
+        skipped = self._steps - int(self._optimizer.iterations.numpy())
+        graphs = witness.compiled_graphs(self._job.scratch)
+        tally = Tally(losses, skipped - self._skipped_tallied, graphs - self._graphs_tallied)
+        self._skipped_tallied, self._graphs_tallied = skipped, graphs
+        return tally
+
+    def observe(self) -> Observed:
+        parameters = sum(int(tf.TensorShape(each.shape).num_elements()) for each in self.model.trainable_variables)
+        return Observed(
+            replicas=self._strategy.num_replicas_in_sync,
+            parameters=parameters,
+            gradient_bytes=4 * parameters,
+            batch=self._examples,
+            multiply_adds=witness.multiply_adds(self._graph),
+            tf32=witness.rounds_to_tf32(self._strategy.extended.worker_devices[0]),
+            compiled_graphs=witness.compiled_graphs(self._job.scratch),
+        )

@@ -1,0 +1,44 @@
+"""Reads back which arithmetic TensorFlow really does, and what XLA really compiled."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+
+def dump_flags(scratch: str) -> str:
+    """Make XLA write a file when it compiles our function, or a cluster that auto-clustering cut from the graph."""
+    return f"--xla_dump_to={Path(scratch, 'xla')} --xla_dump_hlo_module_re=forward_backward|cluster"
+
+
+def compiled_graphs(scratch: str) -> int:
+    return sum(1 for _ in Path(scratch, "xla").glob("*after_optimizations.txt"))
+
+
+def multiply_adds(graph: Any) -> dict[str, int]:
+    """The work of a traced graph's matmuls and forward convolutions, by the type of their operands."""
+    work: Counter[str] = Counter()
+    for operation in graph.get_operations():
+        if operation.type == "Conv2D":
+            depth = operation.inputs[1].shape[:-1].num_elements()
+        elif operation.type == "MatMul":
+            depth = operation.inputs[0].shape[0 if operation.get_attr("transpose_a") else 1]
+        elif operation.type.startswith("BatchMatMul"):
+            depth = operation.inputs[0].shape[-2 if operation.get_attr("adj_x") else -1]
+        else:
+            continue
+        work[operation.inputs[0].dtype.name] += (operation.outputs[0].shape.num_elements() or 1) * (depth or 1)
+    return dict(work)
+
+
+def rounds_to_tf32(device: str) -> dict[str, bool]:
+    """Multiply by the identity a value that TF32's ten mantissa bits cannot hold, and see what comes back."""
+    value, width = 1 + 2**-12, 256
+    with tf.device(device):
+        identity = tf.eye(width)
+        products = {
+            "matmul": tf.fill((width, width), value) @ identity,
+            "convolution": tf.nn.conv2d(tf.fill((8, 16, 16, width), value), identity[None, None], 1, "VALID"),
+        }
+        return {kind: abs(float(tf.reduce_max(product)) - value) > 2**-13 for kind, product in products.items()}

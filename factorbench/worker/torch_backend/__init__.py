@@ -1,0 +1,54 @@
+"""The torch backend: one process for each device, under DDP over NCCL or Gloo."""
+
+import os
+
+import torch
+
+from factorbench import workloads
+from factorbench.protocol import Job
+from factorbench.worker.loop import Stepper
+from factorbench.worker.torch_backend.peers import Peers
+from factorbench.worker.torch_backend.steppers import KernelStepper, Trainer
+from factorbench.workloads.contract import Kernel, Setting
+
+
+def start(job: Job) -> Stepper:
+    _configure(job)
+    device = torch.device("cuda", job.rank) if job.platform == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    peers = Peers(job, device)
+    torch.manual_seed(job.seed)
+    built = workloads.implementation(job.workload, "torch").build(Setting(job.size, job.batch, job.devices, job.seed))
+    # The same weights on every rank, but not the same dropout masks.
+    torch.manual_seed(job.seed + 1 + job.rank)
+    return KernelStepper(built, peers) if isinstance(built, Kernel) else Trainer(built, job, peers)
+
+
+def _configure(job: Job) -> None:
+    # The defaults differ (matmul strict, cuDNN TF32), and the top-level switch has missed convolutions.
+    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
+        backend.fp32_precision = "tf32" if job.precision == "tf32" else "ieee"
+    torch.backends.cudnn.benchmark = True
+    # As a model memorises its few batches its gradients turn denormal, which a CPU computes many times more slowly.
+    torch.set_flush_denormal(True)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(job.scratch, "inductor")
+    os.environ["TRITON_CACHE_DIR"] = os.path.join(job.scratch, "triton")
+
+
+def probe(platform: str) -> tuple[dict[str, str], int]:
+    """Versions, and the number of GPUs on which a matmul and a convolution ran."""
+    versions = {"torch": str(torch.__version__)}
+    devices = ["cpu"]
+    if platform == "cuda":
+        torch.cuda.init()
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        versions |= {
+            "cuda": str(torch.version.cuda),
+            "cudnn": str(torch.backends.cudnn.version()),
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+        }
+    for device in devices:
+        x = torch.ones(1, 1, 8, 8, device=device)
+        (torch.nn.functional.conv2d(x, x) + (x @ x).sum()).item()
+    return versions, len(devices) if platform == "cuda" else 0
