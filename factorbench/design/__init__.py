@@ -1,0 +1,1 @@
+"""The design file, the factors, and the plan that follows from them on one host."""

@@ -1,0 +1,82 @@
+"""What a factor is: its levels, where each can run, the variables that it sets, and how its evidence is judged."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from factorbench.hardware.host import Host
+from factorbench.hardware.topology import Gpu
+from factorbench.protocol import Observed
+from factorbench.readers.nccl_log import NcclLog
+
+
+@dataclass(frozen=True)
+class Evidence:
+    status: Literal["verified", "contradicted", "unknown", "not_applicable"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One workload with one level of every factor, laid on this host's devices and cores."""
+
+    workload: str
+    framework: str
+    platform: str
+    levels: Mapping[str, str]
+    batch: int
+    """Examples for each device in one step."""
+    threads: int = 1
+    cores: tuple[tuple[int, ...], ...] = ()
+    """The logical processors of each device's rank."""
+    gpus: tuple[Gpu, ...] = ()
+    links: tuple[str, ...] = ()
+    trains: bool = True
+
+    @property
+    def devices(self) -> int:
+        return int(self.levels["devices"])
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What was read back from a trial. The totals are over its timed turns and all of its ranks."""
+
+    ranks: tuple[Observed, ...]
+    steps: int
+    seconds: float
+    skipped_steps: int = 0
+    socket_bytes: int | None = None
+    shm_bytes: int = 0
+    nvlink_bytes: float | None = None
+    nccl: NcclLog | None = None
+
+
+class Factor(ABC):
+    name: str
+    summary: str
+    levels: tuple[str, ...]
+    """For `list`. A level in capitals stands for a value."""
+
+    @abstractmethod
+    def parse(self, text: str) -> str:
+        """The level's one spelling, or `ValueError`."""
+
+    def platform(self, level: str) -> str | None:
+        """The only platform that has this level."""
+        return None
+
+    def obstacle(self, cell: Cell, host: Host) -> str | None:
+        """Why this cell's level cannot run here."""
+        return None
+
+    def variables(self, cell: Cell) -> Mapping[str, str]:
+        return {}
+
+    @abstractmethod
+    def judge(self, cell: Cell, seen: Seen) -> Evidence: ...
+
+
+def verified_if(holds: bool, detail: str) -> Evidence:
+    return Evidence("verified" if holds else "contradicted", detail)

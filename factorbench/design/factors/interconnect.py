@@ -1,0 +1,73 @@
+"""The way by which ranks sum their gradients."""
+
+import re
+from collections.abc import Mapping
+
+from factorbench.design import values
+from factorbench.design.factors import transport_evidence
+from factorbench.design.factors.base import Cell, Evidence, Factor, Seen
+from factorbench.hardware.host import Host
+
+_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_NVLS_ENABLE", "NCCL_NET_DISABLE_INTRA")
+# NVLS survives the loss of P2P, and NCCL then prefers a fast adapter to shared memory: so each level sets all four.
+_POSITIONS = {"p2p": "0001", "nvls": "0011", "host": "1001", "socket": "1100"}
+_PLATFORMS = {"p2p": "cuda", "nvls": "cuda", "host": "cuda", "shm": "cpu"}
+_RATE = re.compile(r"(\d+\.?\d*)\s*([kmg])(?:bit(?:/s)?|bps)")
+_BITS = {"g": 10**9, "m": 10**6, "k": 10**3}
+_MISNOMERS = {
+    "nvlink": "use 'p2p', which takes NVLink wherever the GPUs have it",
+    "pcie": "no setting gives PCIe P2P between NVLinked GPUs; 'host' stages through host memory",
+}
+
+
+def bits_per_second(level: str) -> int | None:
+    """The limit of a `socket@RATE` level."""
+    found = _RATE.fullmatch(level.partition("@")[2].strip())
+    return round(float(found[1]) * _BITS[found[2]]) if found else None
+
+
+class Interconnect(Factor):
+    name = "interconnect"
+    summary = "how ranks sum their gradients"
+    levels = ("inherited", "p2p", "nvls", "host", "socket", "shm", "socket@RATE")
+
+    def parse(self, text: str) -> str:
+        folded = text.casefold()
+        if folded in _MISNOMERS:
+            raise ValueError(f"unknown interconnect {text!r}; {_MISNOMERS[folded]}")
+        if folded.partition("@")[0].strip() != "socket" or "@" not in folded:
+            return values.word("interconnect", text, self.levels[:-1])
+        bits = bits_per_second(folded)
+        if bits is None or not 10**6 <= bits <= 10**11:
+            raise ValueError(f"expected a rate from 1mbit to 100gbit, such as socket@250mbit, not {text!r}")
+        prefix = "g" if bits >= 10**9 else "m"
+        return f"socket@{bits / _BITS[prefix]:g}{prefix}bit"
+
+    def platform(self, level: str) -> str | None:
+        return "cpu" if "@" in level else _PLATFORMS.get(level)
+
+    def obstacle(self, cell: Cell, host: Host) -> str | None:
+        level = cell.levels[self.name]
+        if cell.devices == 1 or level == "inherited":
+            return None
+        if cell.platform == "cpu" and cell.framework == "tensorflow":
+            return "TensorFlow's CPU devices share one process, so no interconnect lies between them"
+        if level == "nvls" and not all(gpu.on_nvswitch and (gpu.capability or (0, 0)) >= (9, 0) for gpu in cell.gpus):
+            return "NVLink SHARP needs Hopper or later GPUs on an NVSwitch"
+        return host.namespace_obstacle() if "@" in level else None
+
+    def variables(self, cell: Cell) -> Mapping[str, str]:
+        level = cell.levels[self.name]
+        if cell.platform == "cpu" or level == "inherited":
+            return {}
+        # Unsetting a variable would let nccl.conf supply it, so every switch is given a value.
+        switches = dict(zip(_SWITCHES, _POSITIONS[level], strict=True)) | {"NCCL_MNNVL_ENABLE": "0"}
+        return switches | ({"NCCL_NET": "Socket"} if level == "socket" else {})
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        level = cell.levels[self.name]
+        if cell.devices == 1:
+            return Evidence("not_applicable", "one device sends nothing")
+        if cell.platform == "cuda":
+            return transport_evidence.on_cuda(level, cell, seen)
+        return transport_evidence.on_cpu(level, bits_per_second(level), cell, seen)

@@ -1,0 +1,53 @@
+"""Whether a rank's cores lie near to its GPU or far from it."""
+
+from collections.abc import Sequence
+
+from factorbench.design import values
+from factorbench.design.factors.base import Cell, Evidence, Factor, Seen, verified_if
+from factorbench.hardware import cores
+from factorbench.hardware.cores import Core
+from factorbench.hardware.host import Host
+from factorbench.hardware.topology import Gpu
+
+
+def pool(level: str, gpu: Gpu, allowed: Sequence[Core]) -> list[Core]:
+    """The cores from which this GPU's rank takes its own. `auto` is `near` wherever the job has such cores."""
+    found = (cores.far if level == "far" else cores.near)(allowed, gpu.near_cores)
+    return list(allowed) if level == "auto" and not found else found
+
+
+class Placement(Factor):
+    name = "placement"
+    summary = "cores on the GPU's own NUMA node, or on another"
+    levels = ("auto", "near", "far")
+
+    def parse(self, text: str) -> str:
+        return values.word(self.name, text, self.levels)
+
+    def obstacle(self, cell: Cell, host: Host) -> str | None:
+        level = cell.levels[self.name]
+        if level == "auto":
+            return None
+        if cell.platform == "cpu":
+            return f"there is no GPU to be {level} {'to' if level == 'near' else 'from'}"
+        for gpu in cell.gpus:
+            if not gpu.near_cores:
+                return f"NVML does not say which cores lie near GPU {gpu.index}"
+            if not pool(level, gpu, host.cores):
+                return f"{'none' if level == 'near' else 'all'} of this job's cores lie near GPU {gpu.index}"
+        if cell.framework == "tensorflow" and len({gpu.near_cores for gpu in cell.gpus}) > 1:
+            return "TensorFlow drives GPUs on several NUMA nodes from one process, which is both near and far"
+        return None
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        level = cell.levels[self.name]
+        if any(rank.cores is None for rank in seen.ranks):
+            return Evidence("not_applicable" if level == "auto" else "unknown", "this system cannot pin a process")
+        found = [set(rank.cores or ()) for rank in seen.ranks]
+        given = [set(each) for each in cell.cores]
+        detail = "ran on cores " + " | ".join(",".join(map(str, sorted(each))) for each in found)
+        if level == "auto":
+            return verified_if(found == (given if len(found) == len(given) else [set().union(*given)]), detail)
+        pairs = zip(found * (len(cell.gpus) // len(found)), cell.gpus, strict=True)
+        lies = set.issubset if level == "near" else set.isdisjoint
+        return verified_if(all(lies(ran, gpu.near_cores) for ran, gpu in pairs), detail)

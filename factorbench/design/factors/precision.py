@@ -1,0 +1,51 @@
+"""The arithmetic of matmuls and convolutions."""
+
+from collections.abc import Mapping
+
+from factorbench.design import values
+from factorbench.design.factors.base import Cell, Evidence, Factor, Seen, verified_if
+from factorbench.hardware.host import Host
+
+_TYPES = {"fp32": "float32", "tf32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+
+
+class Precision(Factor):
+    name = "precision"
+    summary = "the arithmetic of matmuls and convolutions"
+    levels = tuple(_TYPES)
+
+    def parse(self, text: str) -> str:
+        return values.word(self.name, text, self.levels, _ALIASES)
+
+    def obstacle(self, cell: Cell, host: Host) -> str | None:
+        level = cell.levels[self.name]
+        if level != "fp32" and not cell.trains:
+            return "a bare kernel runs in fp32 only"
+        if level == "tf32" and cell.platform == "cpu":
+            return "TF32 is a mode of NVIDIA's tensor cores"
+        if level in ("tf32", "bf16") and any(gpu.capability and gpu.capability < (8, 0) for gpu in cell.gpus):
+            return f"{level} needs Ampere or later, not {cell.gpus[0].name}"
+        return None
+
+    def variables(self, cell: Cell) -> Mapping[str, str]:
+        # NVIDIA's containers set this to 1, which turns torch's strict matmuls into TF32.
+        return {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"} if cell.platform == "cuda" else {}
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        if not cell.trains:
+            return Evidence("not_applicable", "a bare kernel has no model")
+        level = cell.levels[self.name]
+        if not all(rank.multiply_adds for rank in seen.ranks):
+            return Evidence("unknown", "no matmul or convolution was seen")
+        share = min(rank.multiply_adds.get(_TYPES[level], 0) / sum(rank.multiply_adds.values()) for rank in seen.ranks)
+        detail = f"{share:.0%} of matmul and convolution work had {_TYPES[level]} operands"
+        if level in ("bf16", "fp16"):
+            if seen.skipped_steps:
+                detail += f"; loss scaling skipped {seen.skipped_steps} of {seen.steps} timed steps"
+            # Mixed precision leaves some products in float32 on purpose.
+            return verified_if(share > 0.5 and seen.skipped_steps < seen.steps, detail)
+        rounded = [(kind, was) for rank in seen.ranks for kind, was in rank.tf32.items()]
+        kinds = sorted({kind for kind, was in rounded if was})
+        detail += f"; a test product was rounded to TF32 in {' and '.join(kinds) or 'neither'}"
+        return verified_if(share == 1 and all(was == (level == "tf32") for _, was in rounded), detail)

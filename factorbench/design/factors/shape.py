@@ -1,0 +1,62 @@
+"""How much is trained: the device count, the batch and the model's size."""
+
+from factorbench.design import values
+from factorbench.design.factors.base import Cell, Evidence, Factor, Seen, verified_if
+from factorbench.hardware.host import Host
+from factorbench.workloads.contract import SIZES
+
+
+class Devices(Factor):
+    name = "devices"
+    summary = "GPUs, or ranks on the CPU; varying it needs `scaling: weak` or `strong`"
+    levels = ("COUNT",)
+
+    def parse(self, text: str) -> str:
+        return str(values.whole(text, most=100_000))
+
+    def obstacle(self, cell: Cell, host: Host) -> str | None:
+        if cell.platform == "cuda" and len(cell.gpus) < cell.devices:
+            return f"needs {cell.devices} GPUs of one model, and {len(cell.gpus)} are visible"
+        needed, processors = cell.devices * cell.threads, sum(map(len, host.cores))
+        if cell.platform == "cpu" and needed > processors:
+            return f"needs {needed} cores, {cell.threads} for each rank, and this job has {processors}"
+        return None
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        replicas = {rank.replicas for rank in seen.ranks}
+        threads = {rank.threads for rank in seen.ranks if rank.threads is not None}
+        opened = [uuid.removeprefix("GPU-") for rank in seen.ranks for uuid in rank.gpu_uuids]
+        chosen = [gpu.uuid.removeprefix("GPU-") for gpu in cell.gpus]
+        detail = f"the framework counted {min(replicas)} replicas"
+        if threads:
+            detail += f" of {' or '.join(map(str, sorted(threads)))} threads"
+        if opened:
+            detail += " on the chosen GPUs" if opened == chosen else f" on other GPUs: {', '.join(opened)}"
+        return verified_if(replicas == {cell.devices} and len(threads) <= 1 and opened in ([], chosen), detail)
+
+
+class Batch(Factor):
+    name = "batch"
+    summary = "examples for each device in a step; under strong scaling, for all devices together"
+    levels = ("COUNT",)
+
+    def parse(self, text: str) -> str:
+        return str(values.whole(text))
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        batches = {rank.batch for rank in seen.ranks}
+        if batches == {None}:
+            return Evidence("not_applicable", "a bare kernel takes no batches")
+        return verified_if(batches == {cell.batch}, f"each device took {' or '.join(map(str, batches))} examples")
+
+
+class Size(Factor):
+    name = "size"
+    summary = "the published model, one for a laptop, or one for tests"
+    levels = SIZES
+
+    def parse(self, text: str) -> str:
+        return values.word(self.name, text, self.levels)
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        return Evidence("not_applicable", f"the model has {seen.ranks[0].parameters:,} parameters")

@@ -1,0 +1,68 @@
+"""Whether the gradients went the way that the interconnect's level says."""
+
+from factorbench.design.factors.base import Cell, Evidence, Seen, verified_if
+from factorbench.hardware import topology
+
+_STRAY = 0.05
+"""The share of the gradients' bytes that may show on a link that should be idle: barriers, and other programs."""
+_RATE_SLACK = 1.1
+"""A token bucket lets its first burst through at once."""
+
+
+def ring_bytes(cell: Cell, seen: Seen) -> float:
+    """What a ring all-reduce of the gradients sends over all ranks: each sends 2(n−1)/n of them in a step."""
+    return 2 * (cell.devices - 1) * seen.ranks[0].gradient_bytes * seen.steps
+
+
+def on_cuda(level: str, cell: Cell, seen: Seen) -> Evidence:
+    log, carried = seen.nccl, seen.nvlink_bytes
+    if log is None or not log.connections:
+        return Evidence("unknown", "NCCL's log has no channel line")
+    detail = "NCCL connected via " + ", ".join(sorted(log.connections))
+    if log.nvls_channels:
+        detail += f", with {log.nvls_channels} NVLS channels"
+    detail += f"; {topology.describe(cell.links)}"
+    if any(map(topology.nvlinks, cell.links)):
+        detail += "; NVLink counters unreadable" if carried is None else f"; {carried / 1e6:,.0f} MB on NVLink"
+    on_nvlink = None if carried is None else carried > _STRAY * ring_bytes(cell, seen)
+
+    if level == "inherited":
+        return Evidence("verified", detail)
+    if level in ("host", "socket"):
+        tcp = all(via.startswith("NET/Socket") for via in log.connections)
+        alone = log.transports == ["shm"] if level == "host" else tcp
+        return verified_if(alone and not log.nvls_channels and not on_nvlink, detail)
+
+    # Pairs without NVLink may lie too far apart for P2P, and NCCL then rightly stages those through the host.
+    allowed = {"p2p"} if all(map(topology.nvlinks, cell.links)) else {"p2p", "shm"}
+    if "p2p" not in log.transports or not allowed.issuperset(log.transports):
+        return Evidence("contradicted", detail)
+    if bool(log.nvls_channels) != (level == "nvls"):
+        return Evidence("contradicted", detail + ("" if log.nvls_channels else "; no NVLS channel"))
+    if topology.UNKNOWN in cell.links or (on_nvlink is False and any(map(topology.nvlinks, cell.links))):
+        # `via P2P` covers NVLink and PCIe alike, and some GPUs' counters stay at zero.
+        return Evidence("unknown", detail)
+    return Evidence("verified", detail)
+
+
+def on_cpu(level: str, bits_per_second: int | None, cell: Cell, seen: Seen) -> Evidence:
+    if cell.framework == "tensorflow":
+        return Evidence("not_applicable", "TensorFlow's CPU devices share one process")
+    if seen.socket_bytes is None:
+        return Evidence("unknown", "this system does not count a socket's bytes")
+    expected = ring_bytes(cell, seen)
+    detail = (
+        f"{seen.socket_bytes / 1e6:,.1f} MB on sockets and {seen.shm_bytes / 1e6:,.1f} MB through shared memory, "
+        f"where a ring all-reduce sends {expected / 1e6:,.1f} MB"
+    )
+    if level == "shm":
+        summed = cell.devices * seen.ranks[0].gradient_bytes * seen.steps
+        return verified_if(seen.shm_bytes >= summed and seen.socket_bytes < _STRAY * expected, detail)
+    over_socket = seen.socket_bytes >= (1 - _STRAY) * expected and not seen.shm_bytes
+    if level == "inherited":
+        return Evidence("verified", detail)
+    if bits_per_second is None:
+        return verified_if(over_socket, detail)
+    rate = 8 * seen.socket_bytes / cell.devices / seen.seconds
+    detail += f"; {rate / 1e6:,.0f} Mbit/s for each rank, over whole steps"
+    return verified_if(over_socket and rate <= _RATE_SLACK * bits_per_second, detail)

@@ -1,0 +1,54 @@
+"""`env.NAME`: any environment variable. Reading one back proves nothing, so most have no evidence."""
+
+import re
+from collections.abc import Mapping
+
+from factorbench.design import values
+from factorbench.design.factors.base import Cell, Evidence, Factor, Seen, verified_if
+
+UNSET = "unset"
+SECRET = re.compile(r"TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE|(?<![A-Z])KEY(?![A-Z])|APIKEY", re.IGNORECASE)
+_RESERVED = {
+    "CUDA_VISIBLE_DEVICES": "set it in the shell, and vary `devices`",
+    "NCCL_DEBUG_FILE": "NCCL's log is the evidence, and goes to the run folder",
+}
+_P2P_LEVELS = dict(zip("012345", ("LOC", "PIX", "PXB", "PHB", "SYS", "SYS"), strict=True))
+"""NCCL echoes a numeric level by its name."""
+
+
+class Variable(Factor):
+    summary = "an environment variable of the ranks"
+    levels = ("VALUE", UNSET)
+
+    def __init__(self, name: str) -> None:
+        self.name, self.variable = name, name.removeprefix("env.")
+        if not re.fullmatch(r"[A-Za-z_]\w*", self.variable, re.ASCII):
+            raise ValueError(f"{self.variable!r} is not the name of a variable")
+        if self.variable in _RESERVED:
+            raise ValueError(f"a design cannot set {self.variable}: {_RESERVED[self.variable]}")
+
+    def parse(self, text: str) -> str:
+        # NCCL reads its switches as numbers, and takes `true` for 0.
+        if self.variable.startswith("NCCL_") and text.casefold() in values.ON + values.OFF:
+            return str(int(values.switch(text)))
+        if "\0" in text:
+            raise ValueError("a variable cannot hold a NUL")
+        return UNSET if text.casefold() == UNSET else text
+
+    def variables(self, cell: Cell) -> Mapping[str, str]:
+        return {self.variable: cell.levels[self.name]}
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        level = cell.levels[self.name]
+        threads = {rank.threads for rank in seen.ranks}
+        if self.variable == "OMP_NUM_THREADS" and level.isdecimal() and None not in threads:
+            return verified_if(threads == {int(level)}, f"the framework used {', '.join(map(str, threads))} threads")
+        if not self.variable.startswith("NCCL_"):
+            return Evidence("unknown", "the variable was set, but nothing shows that the program read it")
+        if seen.nccl is None or not seen.nccl.connections:
+            return Evidence("unknown", "NCCL wrote no channel line, so it may not have run")
+        echoed = seen.nccl.settings.get(self.variable)
+        if echoed is None:
+            return Evidence("verified" if level == UNSET else "unknown", "NCCL's log does not echo the variable")
+        meant = {level.casefold(), *([_P2P_LEVELS.get(level, "").casefold()] if "_LEVEL" in self.variable else [])}
+        return verified_if(echoed.casefold() in meant, f"NCCL's log echoes {echoed}")

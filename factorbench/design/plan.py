@@ -1,0 +1,145 @@
+"""The cells of a design on this host, and the order in which they run."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from factorbench import workloads
+from factorbench.design.factors.base import Cell
+from factorbench.design.fitting import Fit
+from factorbench.design.layout import Layout
+from factorbench.design.model import Design, Workload
+from factorbench.hardware.host import Host
+from factorbench.hardware.topology import Gpu
+
+Role = Literal["main", "twin", "one_device", "all_reduce"]
+_TRANSPORTS = {"nvls": "p2p", "inherited": None}
+"""Levels that an all-reduce need not tell apart share an entry."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A cell, and the part that it plays."""
+
+    cell: Cell
+    role: Role = "main"
+
+    @property
+    def workload(self) -> str:
+        return workloads.label(self.cell.workload, self.cell.framework)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    workload: str
+    levels: Mapping[str, str]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """The trials of one block that are measured together."""
+
+    block: int
+    name: str
+    entries: tuple[Entry, ...]
+    """In the order in which they start."""
+    schedule: str
+    seed: int
+    """The training seed, which all of a block's cells share."""
+    check: bool = False
+    """Whether the block is one that runs solo to check the turns against."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    design: Design
+    host: Host
+    gpus: tuple[Gpu, ...]
+    notes: tuple[str, ...]
+    groups: Mapping[str, tuple[Entry, ...]]
+    """What each block holds, by the group's name."""
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.groups.values() for entry in group]
+
+    @property
+    def frameworks(self) -> list[str]:
+        return sorted({entry.cell.framework for entry in self.entries})
+
+    def blocks(self) -> Iterator[list[Group]]:
+        """A block's order depends on the seed and its number alone, so adding blocks changes none before them."""
+        design = self.design
+        checks = design.solo_blocks if design.schedule == "turns" else 0
+        for block in range(1, max(design.blocks, checks) + 1):
+            if block <= design.blocks:
+                yield self._block(block, check=False)
+            if block <= checks:
+                yield self._block(block, check=True)
+
+    def _block(self, block: int, check: bool) -> list[Group]:
+        shuffler = random.Random(f"{self.design.seed} {block} {check}")
+        seed = shuffler.randrange(2**30)
+        groups = []
+        for name, listed in self.groups.items():
+            if entries := [entry for entry in listed if entry.role == "main" or not check]:
+                shuffler.shuffle(entries)
+                schedule = "solo" if check else self.design.schedule
+                groups.append(Group(block, name + "-check" * check, tuple(entries), schedule, seed, check))
+        shuffler.shuffle(groups)
+        return groups
+
+
+def make(fit: Fit, host: Host) -> Plan:
+    design, layout = fit.design, Layout(fit.design, fit.gpus, host)
+    groups: dict[str, tuple[Entry, ...]] = {}
+    skipped: list[Skipped] = []
+    for workload in design.workloads:
+        cells = []
+        for combination in itertools.product(*design.factors.values()):
+            cell = layout.cell(workload, design.fixed | dict(zip(design.factors, combination, strict=True)))
+            if reason := layout.obstacle(cell):
+                skipped.append(Skipped(workload.label, {name: cell.levels[name] for name in design.factors}, reason))
+            else:
+                cells.append(cell)
+        if cells:
+            groups[_folder_name(workload)] = tuple(map(Entry, cells))
+
+    # Where the workload that should carry the controls cannot run here, the last one that can stands in.
+    runnable = [workload for workload in design.workloads if _folder_name(workload) in groups]
+    if design.controls and runnable:
+        carrier = next((workload for workload in runnable if workload.label == design.controls), runnable[-1])
+        entries = groups[_folder_name(carrier)]
+        groups[_folder_name(carrier)] = (*entries, Entry(entries[0].cell, "twin"))
+        groups |= _interconnect_controls(carrier, [entry.cell for entry in entries], layout)
+    return Plan(design, host, fit.gpus, fit.notes, groups, tuple(skipped))
+
+
+def _folder_name(workload: Workload) -> str:
+    return workload.label.replace(":", "_")
+
+
+def _interconnect_controls(carrier: Workload, cells: list[Cell], layout: Layout) -> dict[str, tuple[Entry, ...]]:
+    """The first two levels that differ in transport: on one device, and under a bare all-reduce."""
+    by_transport: dict[str | None, Cell] = {}
+    for cell in cells:
+        if cell.devices > 1:
+            by_transport.setdefault(_TRANSPORTS.get(cell.levels["interconnect"], cell.levels["interconnect"]), cell)
+    by_transport.pop(None, None)
+    if len(by_transport) < 2:
+        return {}
+    first, second, *_ = by_transport.values()
+    pair = [{**first.levels, "interconnect": cell.levels["interconnect"]} for cell in (first, second)]
+    alone = {"devices": "1", "batch": str(first.batch)}
+    bare = {"precision": "fp32", "compiler": "none", "batch": ""}
+    controls = {
+        "control_one_device": tuple(Entry(layout.cell(carrier, each | alone), "one_device") for each in pair),
+        "control_all_reduce": tuple(
+            Entry(layout.cell(Workload(name="allreduce"), each | bare), "all_reduce") for each in pair
+        ),
+    }
+    return {name: both for name, both in controls.items() if not any(layout.obstacle(each.cell) for each in both)}

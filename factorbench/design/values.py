@@ -1,0 +1,63 @@
+"""Values as people type them. Each function raises `ValueError` with what it expected."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+
+from factorbench.errors import unknown
+
+ON, OFF = ("on", "true", "yes"), ("off", "false", "no")
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86_400, "day": 86_400}
+_SPAN = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*([a-z]*)\s*")
+
+
+def whole(text: str, least: int = 1, most: int = 10**9) -> int:
+    try:
+        value = Decimal(text)
+        if least <= value <= most and value == value.to_integral_value():
+            return int(value)
+    except ArithmeticError:
+        pass
+    raise ValueError(f"expected a whole number from {least} to {most:,}, not {text!r}")
+
+
+def switch(text: str) -> bool:
+    if text.casefold() not in ON + OFF:
+        raise ValueError(f"expected on or off, not {text!r}")
+    return text.casefold() in ON
+
+
+def margin(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1:
+        raise ValueError(f"expected a margin such as 2% or 0.02, not {text!r}")
+    return value
+
+
+def seconds(text: str, zero: bool = False) -> float:
+    """`90`, `90s`, `15 min`, `1h30m`, or `08:00:00` as a batch system writes it."""
+    folded = text.strip().casefold()
+    total = math.nan
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", folded):
+        total = 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    elif (spans := _SPAN.findall(folded)) and not _SPAN.sub("", folded):
+        bare = 1 if len(spans) == 1 else math.nan
+        units = {"": bare, **{name + "s": size for name, size in _SECONDS.items() if len(name) > 1}, **_SECONDS}
+        total = sum(float(number) * units.get(unit, math.nan) for number, unit in spans)
+    if not (0 < total < math.inf or (zero and total == 0)):
+        raise ValueError(f"expected a duration such as 90s, 15m or 8h, not {text!r}")
+    return total
+
+
+def word(kind: str, text: str, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
+    choices = list(choices)
+    folded = text.strip().casefold()
+    folded = (aliases or {}).get(folded, folded)
+    if folded not in choices:
+        raise ValueError(unknown(kind, text, choices))
+    return folded

@@ -1,0 +1,65 @@
+"""What in a design or its environment is likely to mislead, though it can run."""
+
+from collections.abc import Iterator, Mapping
+
+from factorbench.design import factors
+from factorbench.design.factors.variable import UNSET
+from factorbench.design.plan import Plan
+
+_MYTHS = {
+    "NCCL_NVLS_DISABLE": "NCCL_NVLS_ENABLE=0",
+    "NCCL_NVLINK_DISABLE": "NCCL_P2P_DISABLE=1",
+    "NCCL_P2P_ENABLE": "NCCL_P2P_DISABLE",
+}
+_SPOILERS = {
+    "CUDA_LAUNCH_BLOCKING": "makes every kernel launch wait",
+    "TORCH_COMPILE_DISABLE": "switches inductor off",
+    "TORCHDYNAMO_DISABLE": "switches inductor off",
+}
+
+
+def about(plan: Plan, environment: Mapping[str, str]) -> list[str]:
+    return list(dict.fromkeys([*_of_variables(plan, environment), *_of_design(plan), *_of_host(plan)]))
+
+
+def _of_variables(plan: Plan, environment: Mapping[str, str]) -> Iterator[str]:
+    design = plan.design
+    for name, real in _MYTHS.items():
+        if name in environment or design.levels(f"env.{name}"):
+            where = "the environment" if name in environment else "the design"
+            yield f"{where} sets {name}, which no release of NCCL reads; the real variable is {real}"
+    for name, harm in _SPOILERS.items():
+        if environment.get(name, "0") != "0" and not design.levels(f"env.{name}"):
+            yield f"the environment sets {name}, which {harm}; it reaches every rank"
+    if design.platform == "cuda" and "NCCL_P2P_LEVEL" in environment and "p2p" in design.levels("interconnect"):
+        yield f"the environment sets NCCL_P2P_LEVEL={environment['NCCL_P2P_LEVEL']}, which limits the p2p level"
+    if design.platform == "cpu":
+        for name in (*design.factors, *design.fixed):
+            if name.startswith("env.NCCL_"):
+                yield f"{name} does nothing on the CPU, where NCCL does not run"
+    for entry in plan.entries:
+        level = entry.cell.levels["interconnect"]
+        for name, value in factors.BUILT_IN["interconnect"].variables(entry.cell).items():
+            if (given := entry.cell.levels.get(f"env.{name}", value)) not in (value, UNSET):
+                yield f"env.{name}={given} overrides the {value} that interconnect {level!r} needs"
+
+
+def _of_design(plan: Plan) -> Iterator[str]:
+    design = plan.design
+    if not design.factors:
+        yield "no factor has two levels, so the run measures times and compares nothing"
+    elif design.blocks == 1:
+        yield "one block gives no interval"
+    if "interconnect" in design.factors and design.most_devices == 1:
+        yield "one device sends nothing, so the interconnect can have no effect"
+
+
+def _of_host(plan: Plan) -> Iterator[str]:
+    for gpu in plan.gpus:
+        if gpu.busy:
+            yield f"GPU {gpu.index} is in use by another program, and too few others are idle"
+        if gpu.near_cores and not any(core[0] in gpu.near_cores for core in plan.host.cores):
+            yield f"none of this job's cores lie near GPU {gpu.index}"
+    needed = max((entry.cell.devices * entry.cell.threads for entry in plan.entries), default=0)
+    if plan.host.cpu_quota and plan.host.cpu_quota < needed:
+        yield f"this container may use {plan.host.cpu_quota:g} cores' time, and {needed} threads will be throttled"

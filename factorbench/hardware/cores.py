@@ -1,0 +1,59 @@
+"""Which cores each rank gets."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+Core = tuple[int, ...]
+"""The logical processors of one physical core."""
+
+
+def allowed(root: Path = Path("/")) -> tuple[Core, ...]:
+    """The cores in this job's cpuset."""
+    processors = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    by_siblings: dict[str, list[int]] = {}
+    for processor in sorted(processors):
+        try:
+            siblings = (root / f"sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list").read_text()
+        except OSError:
+            siblings = str(processor)
+        by_siblings.setdefault(siblings, []).append(processor)
+    return tuple(map(tuple, by_siblings.values()))
+
+
+def quota(root: Path = Path("/")) -> float | None:
+    """The processors' worth of time that a container may use, which its cpuset does not show."""
+    try:
+        limit, period = (root / "sys/fs/cgroup/cpu.max").read_text().split()
+        return int(limit) / int(period)
+    except (OSError, ValueError):
+        return None
+
+
+def at_least(count: int, cores: Sequence[Core]) -> list[Core]:
+    """Physical cores, or their logical processors one by one where there are fewer than `count`."""
+    return list(cores) if len(cores) >= count else [(processor,) for core in cores for processor in core]
+
+
+def near(cores: Sequence[Core], processors: Sequence[int]) -> list[Core]:
+    return [core for core in cores if core[0] in processors]
+
+
+def far(cores: Sequence[Core], processors: Sequence[int]) -> list[Core]:
+    return [core for core in cores if core[0] not in processors] if processors else []
+
+
+def widest(pools: Sequence[Sequence[Core]]) -> int:
+    """The most cores that every rank can have to itself, each from its own pool."""
+    return min(len(pool) // max(1, sum(not set(pool).isdisjoint(other) for other in pools)) for pool in pools)
+
+
+def allot(pools: Sequence[Sequence[Core]], width: int) -> tuple[tuple[int, ...], ...]:
+    """Each rank's logical processors: `width` cores of its own, or its whole pool where too few are left."""
+    taken: set[Core] = set()
+    ranks = []
+    for pool in pools:
+        free = [core for core in pool if core not in taken][:width]
+        taken.update(free)
+        ranks.append(tuple(processor for core in (free if 0 < width == len(free) else pool) for processor in core))
+    return tuple(ranks)

@@ -1,0 +1,65 @@
+"""The machine, as far as a plan depends on it."""
+
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from factorbench.hardware import cores, namespaces, nvml
+from factorbench.hardware.cores import Core
+
+TENSORFLOW_PYTHON = "FACTORBENCH_TENSORFLOW_PYTHON"
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    system: str
+    cpu: str
+    cores: tuple[Core, ...]
+    memory_bytes: int
+    interpreters: dict[str, str]
+    """For each framework that is installed, the Python that has it."""
+    inventory: nvml.Inventory = field(default_factory=nvml.Inventory)
+    cpu_quota: float | None = None
+    has_compiler: bool = True
+    """Whether there is a C++ compiler, which inductor needs."""
+    namespace_obstacle: Callable[[], str | None] = namespaces.obstacle
+
+
+def this_host() -> Host:
+    return Host(
+        name=platform.node(),
+        system=platform.platform(),
+        cpu=_cpu_model(),
+        cores=cores.allowed(),
+        memory_bytes=psutil.virtual_memory().total,
+        interpreters=_interpreters(),
+        inventory=nvml.inventory(),
+        cpu_quota=cores.quota(),
+        has_compiler=any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++")),
+    )
+
+
+def _cpu_model() -> str:
+    try:
+        found = re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        found = None
+    return found[1].strip() if found else platform.processor() or platform.machine()
+
+
+def _interpreters() -> dict[str, str]:
+    found = {name: sys.executable for name in ("torch", "tensorflow") if importlib.util.find_spec(name)}
+    # The two frameworks' CUDA wheels overwrite each other's NCCL, so TensorFlow may have an environment of its own.
+    beside = Path(sys.prefix, "tensorflow", "bin", "python")
+    if own := os.environ.get(TENSORFLOW_PYTHON) or (str(beside) if beside.exists() else None):
+        found["tensorflow"] = own
+    return found

@@ -1,0 +1,27 @@
+"""Whether this host lets a user without root build a rate-limited network of their own."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+
+def tool(name: str) -> str | None:
+    """`ip` and `tc` lie in sbin, which is often not on a user's path."""
+    return shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"]))
+
+
+@functools.cache
+def obstacle() -> str | None:
+    if sys.platform != "linux":
+        return "network namespaces need Linux"
+    if missing := [name for name in ("unshare", "nsenter", "ip", "tc") if tool(name) is None]:
+        return f"{', '.join(missing)} not found; install util-linux and iproute2"
+    script = (
+        '"$0" link add hub type bridge && "$0" link add a type veth peer name b'
+        ' && "$1" qdisc add dev a root tbf rate 1gbit burst 64kb latency 10ms'
+    )
+    command = [str(tool("unshare")), "-rn", "/bin/sh", "-c", script, str(tool("ip")), str(tool("tc"))]
+    tried = subprocess.run(command, capture_output=True, text=True, check=False)
+    return f"this host forbids private network namespaces ({tried.stderr.strip()})" if tried.returncode else None

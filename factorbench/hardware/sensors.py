@@ -1,0 +1,53 @@
+"""A GPU's gauges and counters, read through NVML from outside the ranks, in the units that their names give."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pynvml
+
+from factorbench.hardware.nvml import optional
+
+_ALL_LINKS = 0xFFFFFFFF
+"""A field's id alone reads link 0 only."""
+_VALUE_MEMBERS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal"}
+
+
+def _nvlink_bytes(field: int, handle: Any) -> float | None:
+    entry = pynvml.nvmlDeviceGetFieldValues(handle, [(field, _ALL_LINKS)])[0]
+    # An entry that has failed does not raise.
+    if entry.nvmlReturn != pynvml.NVML_SUCCESS or entry.valueType not in _VALUE_MEMBERS:
+        return None
+    return 1024.0 * float(getattr(entry.value, _VALUE_MEMBERS[entry.valueType]))
+
+
+_Reading = Callable[[Any], float | None]
+_GAUGES: dict[str, _Reading] = {
+    "sm_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
+    "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
+    # From Ampere on this is a mean over a second, so a turn's first readings still hold its predecessor's.
+    "power_watts": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+}
+_COUNTERS: dict[str, _Reading] = {
+    "nvlink_sent_bytes": partial(_nvlink_bytes, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX),
+    "nvlink_received_bytes": partial(_nvlink_bytes, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX),
+}
+
+
+class Sensors:
+    """One GPU's. What it cannot report is left out."""
+
+    def __init__(self, uuid: str) -> None:
+        pynvml.nvmlInit()
+        self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+
+    def gauges(self) -> dict[str, float]:
+        return self._read(_GAUGES)
+
+    def counters(self) -> dict[str, float]:
+        """Totals since the driver loaded."""
+        return self._read(_COUNTERS)
+
+    def _read(self, readings: dict[str, _Reading]) -> dict[str, float]:
+        values = {name: optional(partial(read, self._handle)) for name, read in readings.items()}
+        return {name: float(value) for name, value in values.items() if value is not None}

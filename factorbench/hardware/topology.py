@@ -1,0 +1,55 @@
+"""GPUs, and the links between them in the words of `nvidia-smi topo -m`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+Links = Mapping[tuple[int, int], str]
+"""For each pair of GPU indices, the lower first: `NV2` for two NVLinks, else the PCIe distance."""
+
+PCIE_DISTANCES = ("PIX", "PXB", "PHB", "NODE", "SYS")
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    """NVML's, which follows the PCI bus and ignores `CUDA_VISIBLE_DEVICES`."""
+    uuid: str
+    name: str
+    memory_bytes: int | None = None
+    capability: tuple[int, int] | None = None
+    near_cores: tuple[int, ...] = ()
+    power_limit_watts: float | None = None
+    on_nvswitch: bool = False
+    busy: bool = False
+    exclusive: bool = False
+    mig: bool = False
+
+
+def nvlinks(link: str) -> int:
+    return int(link[2:]) if link.startswith("NV") else 0
+
+
+def between(indices: Sequence[int], links: Links) -> tuple[str, ...]:
+    """The link of each pair."""
+    return tuple(links.get(pair, UNKNOWN) for pair in combinations(sorted(indices), 2))
+
+
+def quality(indices: Sequence[int], links: Links) -> tuple[int, int, int]:
+    """Higher is better connected: most pairs on NVLink, then most NVLinks, then the shortest way over PCIe."""
+    found = between(indices, links)
+    distances = (*PCIE_DISTANCES, UNKNOWN)
+    return (
+        sum(nvlinks(link) > 0 for link in found),
+        sum(map(nvlinks, found)),
+        -sum(distances.index(link) for link in found if not nvlinks(link)),
+    )
+
+
+def describe(found: Sequence[str]) -> str:
+    joined = sum(nvlinks(link) > 0 for link in found)
+    kinds = ", ".join(sorted(set(found)))
+    if not joined:
+        return "links unknown" if UNKNOWN in found else f"PCIe only ({kinds})"
+    return f"NVLink ({kinds})" if joined == len(found) else f"NVLink on {joined} of {len(found)} pairs ({kinds})"

@@ -1,0 +1,36 @@
+"""The matrix that `nvidia-smi topo -m` prints."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from factorbench.errors import BadInput
+
+_LINK = r"(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)"
+_ROW = re.compile(rf"(?<!\S)(GPU\d+|NIC\d+|[a-z]\w+)((?:\s+{_LINK}(?!\S))+)")
+
+
+@dataclass(frozen=True)
+class Topology:
+    gpus: int
+    nics: int
+    links: dict[tuple[int, int], str]
+
+
+def parse(lines: Iterable[str]) -> Topology | None:
+    """The first matrix in `lines`, if there is one."""
+    rows: dict[str, list[str]] = {}
+    for line in lines:
+        if "X" in line and (found := _ROW.search(line)) and (rows or found[1] == "GPU0"):
+            if found[1] in rows:
+                break
+            rows[found[1]] = found[2].replace("SOC", "SYS").split()
+        elif rows and line.strip():
+            break
+    if not rows:
+        return None
+    gpus = [cells for name, cells in rows.items() if name.startswith("GPU")]
+    if any(len(cells) < len(gpus) or cells[at] != "X" for at, cells in enumerate(gpus)):
+        raise BadInput("the topology matrix is cut: a GPU's row is short or out of place")
+    links = {(a, b): gpus[a][b] for a in range(len(gpus)) for b in range(a + 1, len(gpus))}
+    return Topology(len(gpus), len(rows) - len(gpus), links)
