@@ -42,6 +42,8 @@ class Hello:
 class Ready:
     """The model is built and the rank waits for its first turn."""
 
+    at: float
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -98,7 +100,10 @@ class Failed:
 
 Message = Hello | Ready | Turn | TurnDone | Finish | Observed | Failed
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
+PROBE_MARK = "factorbench probe: "
 SOCKET_NAME = "control"
+LIMITED_LINK = "limited"
+"""The interface of a rank that has a network namespace of its own."""
 
 
 class Channel:

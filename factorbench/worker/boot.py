@@ -1,4 +1,4 @@
-"""The script that the conductor starts: `python -P boot.py PARENT_PID rank|parent|probe ARGUMENT`.
+"""The script that the conductor starts: `python -P boot.py PARENT_PID rank|forking|probe ARGUMENT`.
 
 The interpreter may be TensorFlow's own, where factorbench is not installed. Putting the conductor's site-packages on
 its path would bring the other framework's CUDA libraries along, so this one package is loaded from where it lies.
@@ -17,11 +17,9 @@ def main() -> None:
     sys.modules["factorbench"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["factorbench"])
 
-    from factorbench.worker import forking, probe, rank, system
-
-    parent, role, argument = sys.argv[1:]
-    system.die_with(int(parent))
-    {"rank": rank.main, "parent": forking.serve, "probe": probe.main}[role](argument)
+    parent, module, argument = sys.argv[1:]
+    importlib.import_module("factorbench.worker.system").die_with(int(parent))
+    importlib.import_module(f"factorbench.worker.{module}").main(argument)
 
 
 if __name__ == "__main__":

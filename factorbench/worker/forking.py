@@ -13,7 +13,7 @@ from factorbench import workloads
 from factorbench.worker import rank, system
 
 
-def serve(workloads_json: str) -> None:
+def main(workloads_json: str) -> None:
     """Answer one line of standard input with one of standard output: a new child's id, or a child's exit status."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

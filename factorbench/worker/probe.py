@@ -7,12 +7,12 @@ from importlib import import_module
 
 import numpy as np
 
-MARK = "factorbench probe: "
+from factorbench.protocol import PROBE_MARK
 
 
 def main(request_json: str) -> None:
     framework, on = json.loads(request_json)
     versions, devices = import_module(f"factorbench.worker.{framework}_backend").probe(on)
     versions = {"python": platform.python_version(), "numpy": np.__version__, **versions}
-    print("\n" + MARK + json.dumps({"versions": versions, "gpus": devices}), flush=True)
+    print("\n" + PROBE_MARK + json.dumps({"versions": versions, "gpus": devices}), flush=True)
     os._exit(0)

@@ -13,7 +13,7 @@ import traceback
 from importlib import import_module
 from typing import NoReturn
 
-from factorbench.protocol import SOCKET_NAME, Channel, Failed, Hello, Job, Ready, Turn
+from factorbench.protocol import LIMITED_LINK, SOCKET_NAME, Channel, Failed, Hello, Job, Ready, Turn
 from factorbench.worker import loop, system
 
 
@@ -40,13 +40,15 @@ def main(job_json: str) -> NoReturn:
 
 
 def _serve(job: Job, channel: Channel) -> None:
+    system.volunteer_for_oom_kill()
     if job.network_pid is not None:
         system.join_network(job.network_pid)
+        os.environ["GLOO_SOCKET_IFNAME"] = LIMITED_LINK
     system.pin(job.cores)
     stepper: loop.Stepper = import_module(f"factorbench.worker.{job.framework}_backend").start(job)
     # A full collection walks the framework's million long-lived objects, and would land in one arm's turn.
     gc.freeze()
-    channel.send(Ready())
+    channel.send(Ready(time.time()))
     while isinstance(request := channel.receive(), Turn):
         channel.send(loop.take_turn(stepper, request))
     channel.send(dataclasses.replace(stepper.observe(), cores=system.pinned_cores()))

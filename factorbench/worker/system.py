@@ -33,6 +33,12 @@ def _watch(parent: int) -> None:
     os._exit(1)
 
 
+def volunteer_for_oom_kill() -> None:
+    """When memory runs out, the kernel should end a rank, and not the conductor or the user's shell."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+
+
 def join_network(pid: int) -> None:
     """Enter the network namespace of `pid`, and the user namespace that owns it. Needs a process of one thread."""
     parent = os.getppid()

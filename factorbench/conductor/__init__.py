@@ -1,0 +1,1 @@
+"""Starts arms, hands out turns, watches and records. It imports no framework and opens no CUDA context."""

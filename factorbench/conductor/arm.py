@@ -1,0 +1,168 @@
+"""An arm: the live processes of one trial, and the conversation with them."""
+
+import contextlib
+import selectors
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from factorbench.conductor import environment, failure, network, processes, scratch
+from factorbench.conductor.failure import ArmFailed
+from factorbench.conductor.processes import Launcher, Process
+from factorbench.design.factors.base import Cell
+from factorbench.design.factors.interconnect import bits_per_second
+from factorbench.protocol import SOCKET_NAME, Channel, Failed, Finish, Hello, Job, Message, Observed, Ready, Turn, TurnDone
+
+M = TypeVar("M", Ready, TurnDone, Observed)
+WAKE_SECONDS = 0.2
+_LAST_WORDS_SECONDS, _EXIT_SECONDS = 1, 20
+
+
+class Arm:
+    """Any method but `stop` raises `ArmFailed`. The time-out counts only the time spent waiting for this arm."""
+
+    def __init__(self, cell: Cell, seed: int, logs: Path, timeout_seconds: float) -> None:
+        self._cell, self._seed, self._logs, self._timeout_seconds = cell, seed, logs, timeout_seconds
+        self._left_seconds = timeout_seconds
+        self._stack = contextlib.ExitStack()
+        self._selector = self._stack.enter_context(selectors.DefaultSelector())
+        self._processes: list[Process] = []
+        self._channels: dict[int, Channel] = {}
+        self._started = 0.0
+        self._oom_kills = failure.oom_kills()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def log(self, rank: int) -> Path:
+        return self._logs / f"rank{rank}.log"
+
+    def start(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
+        cell = self._cell
+        self._logs.mkdir()
+        folder = scratch.make()
+        self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(folder / SOCKET_NAME))
+        listener.listen(cell.devices)
+        self._selector.register(listener, selectors.EVENT_READ)
+
+        variables = environment.for_rank(cell, inherited)
+        if cell.platform == "cuda":
+            # NCCL expands % in this name, and has no way to escape it.
+            (folder / "logs").symlink_to(self._logs.absolute())
+            variables["NCCL_DEBUG_FILE"] = str(folder / "logs" / "nccl.%p.log")
+        try:
+            for job in self._jobs(folder):
+                self._processes.append(launcher.start(job, variables, self.log(job.rank)))
+        except OSError as error:
+            raise ArmFailed(f"could not start: {error}") from error
+        self._started = time.time()
+
+    def _jobs(self, folder: Path) -> Iterator[Job]:
+        cell = self._cell
+        # TensorFlow drives all of its devices from one process.
+        cores = [sorted({core for rank in cell.cores for core in rank})] if cell.framework == "tensorflow" else cell.cores
+        rate = bits_per_second(cell.levels["interconnect"]) if len(cores) > 1 else None
+        networks = self._stack.enter_context(network.limited(len(cores), rate)) if rate else None
+        for rank, own in enumerate(cores):
+            yield Job(
+                workload=cell.workload,
+                framework=cell.framework,
+                platform=cell.platform,
+                size=cell.levels["size"],
+                batch=cell.batch,
+                devices=cell.devices,
+                seed=self._seed,
+                precision=cell.levels["precision"],
+                compiler=cell.levels["compiler"],
+                interconnect=cell.levels["interconnect"],
+                rank=rank,
+                threads=cell.threads,
+                cores=list(own),
+                scratch=str(folder),
+                network_pid=networks[rank] if networks else None,
+            )
+
+    def wait_ready(self) -> float:
+        """The seconds from the start until the last rank had built its model."""
+        return max(ready.at for ready in self._gather(Ready, "starting")) - self._started
+
+    def turn(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> list[TurnDone]:
+        self._send(turn)
+        return self._gather(TurnDone, "taking steps", meanwhile)
+
+    def finish(self) -> list[Observed]:
+        self._send(Finish())
+        observed = self._gather(Observed, "giving evidence")
+        processes.wait(self._processes, _EXIT_SECONDS)
+        return observed
+
+    def stop(self) -> None:
+        with self._stack:
+            processes.end(self._processes)
+            self._processes = []
+
+    def _send(self, message: Message) -> None:
+        for channel in self._channels.values():
+            # A rank that is gone shows when its answer is read.
+            with contextlib.suppress(OSError):
+                channel.send(message)
+
+    def _gather(self, kind: type[M], doing: str, meanwhile: Callable[[], None] = lambda: None) -> list[M]:
+        answers: dict[int, M] = {}
+        deadline = time.monotonic() + self._left_seconds
+        looked = time.monotonic()
+        while len(answers) < len(self._processes):
+            waiting = [rank for rank in range(len(self._processes)) if rank not in answers]
+            if time.monotonic() > deadline:
+                cause = f"timed out after {self._timeout_seconds:g} s while {doing}; the design's `timeout` sets this"
+                raise ArmFailed(cause, waiting[0])
+            # A rank that dies before it connects, or whose child holds its socket, shows only in its exit status.
+            dead = False
+            if time.monotonic() > looked + (WAKE_SECONDS if kind is Ready else 5):
+                dead, looked = any(self._processes[rank].poll() is not None for rank in waiting), time.monotonic()
+            arrived = list(self._receive(WAKE_SECONDS))
+            for rank, message in arrived:
+                if isinstance(message, kind):
+                    answers[rank] = message
+            # A rank that has given its evidence is free to go.
+            trouble = [(rank, each) for rank, each in arrived if not (kind is Observed and rank in answers)]
+            if any(each is None or isinstance(each, Failed) for _, each in trouble) or (dead and not arrived):
+                raise self._diagnose(arrived)
+            if not arrived:
+                meanwhile()
+        self._left_seconds = deadline - time.monotonic()
+        return [answers[rank] for rank in sorted(answers)]
+
+    def _receive(self, timeout_seconds: float) -> Iterator[tuple[int, Message | None]]:
+        """What has arrived, by rank. None says that the rank hung up."""
+        for key, _ in self._selector.select(timeout_seconds):
+            if key.data is None:
+                assert isinstance(key.fileobj, socket.socket)
+                connection = self._stack.enter_context(key.fileobj.accept()[0])
+                self._selector.register(connection, selectors.EVENT_READ, Channel(connection))
+                continue
+            rank = next((rank for rank, channel in self._channels.items() if channel is key.data), 0)
+            try:
+                messages = key.data.read()
+            except EOFError:
+                self._selector.unregister(key.fileobj)
+                yield rank, None
+                continue
+            for message in messages:
+                if isinstance(message, Hello):
+                    rank, self._channels[message.rank] = message.rank, key.data
+                yield rank, message
+
+    def _diagnose(self, arrived: list[tuple[int, Message | None]]) -> ArmFailed:
+        processes.wait(self._processes, _LAST_WORDS_SECONDS)
+        statuses = {rank: process.poll() for rank, process in enumerate(self._processes)}
+        for _ in range(3):  # A connection, its greeting and its last words can each take a read.
+            arrived += self._receive(0)
+        reports = {rank: message for rank, message in arrived if isinstance(message, Failed)}
+        return failure.blame(reports, statuses, kernel_killed=failure.oom_kills() > self._oom_kills)

@@ -1,0 +1,58 @@
+"""The environment of a rank, and the part of it that is recorded."""
+
+import sys
+from collections.abc import Mapping
+
+from factorbench.design import factors
+from factorbench.design.factors.base import Cell
+from factorbench.design.factors.variable import SECRET, UNSET
+
+_BEAR_ON_SPEED = (
+    *("NCCL_", "CUDA_", "CUDNN_", "CUBLAS_", "NVIDIA_TF32", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "PYTORCH_"),
+    *("TF_", "XLA_", "OMP_", "MKL_", "KMP_", "GOMP_", "OPENBLAS_", "ONEDNN_", "GLOO_", "MALLOC_", "LD_PRELOAD"),
+)
+_NOT_OURS = ("TF_VAR_", "TF_CLI_")
+"""Terraform's."""
+_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
+
+
+def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Explicit values for all that matters. `UNSET` removes a variable."""
+    threads = str(cell.threads)
+    variables = {
+        "OMP_NUM_THREADS": threads,
+        "OPENBLAS_NUM_THREADS": threads,
+        # torch would let this one override OMP_NUM_THREADS.
+        "MKL_NUM_THREADS": UNSET,
+        # A waiting arm must not spin.
+        "OMP_WAIT_POLICY": "PASSIVE",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in cell.gpus),
+    }
+    if cell.framework == "tensorflow":
+        variables["KERAS_BACKEND"] = "tensorflow"
+    if cell.platform == "cuda":
+        variables |= {
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH,P2P,SHM,NET",
+        }
+    else:
+        variables["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        # Inductor would otherwise compile a test program for each vector width, for 15 s in every launch.
+        variables["TORCHINDUCTOR_VEC_ISA_OK"] = inherited.get("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    return variables | factors.variables(cell)
+
+
+def for_rank(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
+    explicit = given(cell, inherited)
+    kept = {name: value for name, value in inherited.items() if name not in explicit and name not in _LAUNCHERS}
+    return kept | {name: value for name, value in explicit.items() if value != UNSET}
+
+
+def recorded(inherited: Mapping[str, str]) -> dict[str, str]:
+    """By an allow-list, so that no secret reaches a run folder."""
+    return {
+        name: value
+        for name, value in sorted(inherited.items())
+        if name.startswith(_BEAR_ON_SPEED) and not name.startswith(_NOT_OURS) and not SECRET.search(name)
+    }

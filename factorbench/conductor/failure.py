@@ -1,0 +1,60 @@
+"""Why an arm failed. One rank's fault brings the others down, and only the first is worth reading."""
+
+import re
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+
+from factorbench.protocol import Failed
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|ResourceExhausted|MemoryError|can(no|')t allocate memory|bad_alloc|ALLOC_FAILED",
+    re.IGNORECASE,
+)
+_TAIL_LINES, _TAIL_BYTES, _LONGEST_CAUSE = 20, 8000, 400
+
+
+class ArmFailed(Exception):
+    def __init__(self, cause: str, rank: int = 0, out_of_memory: bool = False) -> None:
+        super().__init__(cause)
+        self.rank, self.out_of_memory = rank, out_of_memory
+
+
+def blame(reports: Mapping[int, Failed], statuses: Mapping[int, int | None], kernel_killed: bool) -> ArmFailed:
+    """`reports` are the ranks' last words, and `statuses` their exit statuses, None for those that still live."""
+    earliest_first = sorted(reports, key=lambda rank: reports[rank].at)
+    for rank in earliest_first:
+        if _OUT_OF_MEMORY.search(reports[rank].error):
+            return ArmFailed(f"rank {rank} ran out of memory: {_short(reports[rank].error)}", rank, out_of_memory=True)
+    for rank, status in statuses.items():
+        if rank in reports or status is None:
+            continue
+        if status == -signal.SIGKILL and kernel_killed:
+            return ArmFailed(f"rank {rank} ran out of memory, and the kernel killed it", rank, out_of_memory=True)
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return ArmFailed(f"rank {rank} {how if status < 0 else f'exited with status {status}'}", rank)
+    if earliest_first:
+        return ArmFailed(f"rank {earliest_first[0]}: {_short(reports[earliest_first[0]].error)}", earliest_first[0])
+    return ArmFailed("a rank closed its connection to the conductor")
+
+
+def _short(error: str) -> str:
+    return " ".join(error.split())[:_LONGEST_CAUSE]
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory since it started."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0
+
+
+def tail(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
+    except OSError:
+        return ""

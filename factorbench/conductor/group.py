@@ -1,0 +1,172 @@
+"""Measures one group: its arms take turns, or run one after another."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+from factorbench import workloads
+from factorbench.conductor import environment, pacing
+from factorbench.conductor.failure import ArmFailed
+from factorbench.conductor.processes import Launcher
+from factorbench.conductor.trial import LiveTrial
+from factorbench.design.factors.base import Cell
+from factorbench.design.plan import Entry, Group, Plan
+from factorbench.protocol import Turn
+from factorbench.store import folder
+from factorbench.store.records import Measured, Software, Trial
+from factorbench.workloads.contract import Setting
+
+_PROCESS_BYTES = 1 << 30
+"""About what a framework takes before it holds a model."""
+
+
+class _NoRoom(Exception):
+    """The group's arms do not fit in memory together."""
+
+
+@dataclass
+class Context:
+    """What all of a run's groups share."""
+
+    plan: Plan
+    software: Software
+    inherited: Mapping[str, str]
+    on_activity: Callable[[str], None] = lambda _: None
+    crowded: dict[str, str] = field(default_factory=dict)
+    """The groups that did not fit in memory, and how that showed. From then on they run solo."""
+    too_large: list[Cell] = field(default_factory=list)
+    """Cells that ran out of memory alone, whose failure therefore says nothing about their group."""
+
+
+def measure(group: Group, attempt: int, into: Path, context: Context, launcher: Launcher) -> Measured:
+    """One attempt. If the arms do not fit together, its trials are `abandoned`, and the next attempt runs solo."""
+    reason = context.crowded.get(group.name)
+    schedule = "solo" if reason else group.schedule
+    measured = Measured([], [], [], [])
+    with contextlib.ExitStack() as stack:
+        trials = []
+        for number, entry in enumerate(group.entries, 1):
+            record = _record(group, attempt, number, entry, context)
+            record.schedule = schedule
+            record.schedule_reason = reason or ("a check on the turns" if group.check else None)
+            measured.trials.append(record)
+            trials.append(LiveTrial(record, into / str(number), context.plan.design.timeout_seconds, measured))
+            stack.callback(trials[-1].stop)
+        try:
+            for together in [trials] if schedule == "turns" else [[trial] for trial in trials]:
+                _Session(together, context, launcher, random.Random(f"{group.seed} {group.name}")).run()
+        except _NoRoom as error:
+            context.crowded[group.name] = f"its {len(trials)} arms did not fit in memory together: {error}"
+            for record in measured.trials:
+                record.status, record.error = "abandoned", context.crowded[group.name]
+    if schedule == "solo" and any(record.cell in context.too_large for record in measured.trials):
+        # The fault lay with one cell, so the others may take turns again.
+        context.crowded.pop(group.name, None)
+    return measured
+
+
+class _Session:
+    """Arms that are alive together. Only one of them works at a time, and none is timed while another starts or exits."""
+
+    def __init__(
+        self, trials: Sequence[LiveTrial], context: Context, launcher: Launcher, shuffler: random.Random
+    ) -> None:
+        self._trials, self._context, self._launcher, self._shuffler = trials, context, launcher, shuffler
+        self._timing = context.plan.design.timing
+
+    def run(self) -> None:
+        self._warm_up()
+        if self._live():
+            self._take_turns()
+        for trial in self._live():
+            with self._guard(trial):
+                trial.finish()
+
+    def _live(self) -> list[LiveTrial]:
+        return [trial for trial in self._trials if trial.record.status != "failed"]
+
+    def _warm_up(self) -> None:
+        self._context.on_activity("starting")
+        processes = sum(trial.record.cell.devices for trial in self._trials)
+        if processes * _PROCESS_BYTES < psutil.virtual_memory().available / 2:
+            self._start(self._trials)
+        largest = 0
+        for number, trial in enumerate(self._trials, 1):
+            self._context.on_activity(f"warming up {number} of {len(self._trials)}")
+            available = psutil.virtual_memory().available
+            if available < 1.1 * largest:
+                raise _NoRoom(f"{available / 1e9:.1f} GB of host memory were left, and an arm took {largest / 1e9:.1f}")
+            if not trial.started:
+                self._start([trial])
+            if trial in self._live():
+                with self._guard(trial):
+                    trial.warm_up(self._timing.warm_up_seconds)
+            largest = max(largest, available - psutil.virtual_memory().available)
+
+    def _start(self, trials: Sequence[LiveTrial]) -> None:
+        for trial in trials:
+            with self._guard(trial):
+                trial.start(self._launcher, self._context.inherited)
+        for trial in trials:
+            if trial in self._live():
+                with self._guard(trial):
+                    trial.wait_ready()
+
+    def _take_turns(self) -> None:
+        live = self._live()
+        speeds = [trial.step_seconds for trial in live]
+        turns = pacing.turns(speeds, self._timing)
+        order = list(zip(live, turns, strict=True))
+        self._context.on_activity("timing")
+        for _ in range(pacing.rounds(speeds, turns, self._timing)):
+            self._shuffler.shuffle(order)
+            for trial, turn in order:
+                if trial.record.status != "failed":
+                    with self._guard(trial):
+                        # An arm that is alone has no predecessor whose clocks it could inherit.
+                        trial.take(Turn(turn.steps) if len(self._trials) == 1 else turn)
+
+    @contextlib.contextmanager
+    def _guard(self, trial: LiveTrial) -> Iterator[None]:
+        try:
+            yield
+        except ArmFailed as error:
+            trial.fail(error)
+            if error.out_of_memory and trial.record.cell not in self._context.too_large:
+                if len(self._trials) > 1:
+                    raise _NoRoom(error) from error
+                self._context.too_large.append(trial.record.cell)
+
+
+def _record(group: Group, attempt: int, number: int, entry: Entry, context: Context) -> Trial:
+    cell, host = entry.cell, context.plan.host
+    spec = workloads.spec(cell.workload)
+    return Trial(
+        trial=f"{folder.attempt_name(group.block, group.name, attempt)}/{number}",
+        block=group.block,
+        group=group.name,
+        attempt=attempt,
+        role=entry.role,
+        check=group.check,
+        schedule=group.schedule,
+        unit=spec.unit,
+        cell=cell,
+        seed=group.seed,
+        hyperparameters=dict(spec.hyperparameters(Setting(cell.levels["size"], cell.batch, cell.devices, group.seed))),
+        variables=environment.given(cell, context.inherited),
+        inherited=environment.recorded(context.inherited),
+        host=host.name,
+        driver=host.inventory.driver,
+        versions={"factorbench": context.software.factorbench, **context.software.frameworks[cell.framework]},
+        commit=context.software.commit,
+        started=now(),
+    )
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

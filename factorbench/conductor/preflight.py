@@ -1,0 +1,84 @@
+"""Before the first block: can each framework compute on the chosen devices, and what software is this?"""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+import subprocess
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+import factorbench
+from factorbench.conductor import environment, failure, processes, scratch
+from factorbench.design.plan import Plan
+from factorbench.errors import RunFailed
+from factorbench.protocol import PROBE_MARK
+from factorbench.store.records import Software
+
+_PACKAGE = Path(factorbench.__file__).parent
+_MEASURING = ("conductor", "design", "hardware", "worker", "workloads")
+_PROBE_SECONDS = 600
+"""A first import from a cluster's shared disk can take minutes."""
+
+
+def check(plan: Plan, inherited: Mapping[str, str]) -> Software:
+    return Software(
+        factorbench=factorbench.__version__,
+        source_sha256=_source_digest(),
+        commit=_commit(),
+        frameworks={framework: _probe(framework, plan, inherited) for framework in plan.frameworks},
+    )
+
+
+def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str, str]:
+    platform = plan.design.platform
+    cell = max((each.cell for each in plan.entries if each.cell.framework == framework), key=lambda each: each.devices)
+    # A fault in the design's own variables belongs to the cells that set them.
+    cell = dataclasses.replace(cell, levels={"devices": cell.levels["devices"]})
+    arguments = processes.command(plan.host.interpreters[framework], "probe", [framework, platform])
+    folder = scratch.make()
+    try:
+        probe = processes.spawn(arguments, environment.for_rank(cell, inherited), folder / "log")
+        try:
+            processes.wait([probe], _PROBE_SECONDS)
+        finally:
+            processes.end([probe])
+        output, tail = (folder / "log").read_text(errors="replace"), failure.tail(folder / "log")
+    except OSError as error:
+        raise RunFailed(f"cannot start {framework}'s interpreter: {error}") from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+    answer = json.loads(output.rpartition(PROBE_MARK)[2].splitlines()[0]) if PROBE_MARK in output else None
+    if answer is not None and answer["gpus"] == len(cell.gpus):
+        versions: dict[str, str] = answer["versions"]
+        return versions
+    if platform == "cpu":
+        raise RunFailed(f"{framework} does not work here:\n{tail}")
+    mend = "`make setup CUDA=12.6`" if (cell.gpus[0].capability or (9, 0)) < (7, 5) else "`make setup CUDA=13` (or 12.6)"
+    raise RunFailed(
+        f"{framework} cannot compute on the {len(cell.gpus)} {cell.gpus[0].name} that NVML shows "
+        f"(driver {plan.host.inventory.driver}):\n{tail}\n"
+        f"{mend} installs builds for them; --platform cpu runs the CPU analogue instead."
+    )
+
+
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in [_PACKAGE / "protocol.py", *(p for part in _MEASURING for p in sorted((_PACKAGE / part).rglob("*.py")))]:
+        digest.update(path.relative_to(_PACKAGE).as_posix().encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+def _commit() -> str | None:
+    """Of factorbench's own checkout, or of the git URL from which it was installed."""
+    try:
+        if (_PACKAGE.parent / ".git").exists():
+            arguments = ["git", "-C", str(_PACKAGE.parent), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.strip()
+        origin = json.loads(metadata.distribution("factorbench").read_text("direct_url.json") or "{}")
+        commit: str | None = origin.get("vcs_info", {}).get("commit_id")
+        return commit
+    except (OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        return None

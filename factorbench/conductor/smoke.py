@@ -1,0 +1,44 @@
+"""A few steps of every cell, to find what would fail and how long the whole run would take."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from factorbench.conductor import pacing
+from factorbench.design.model import Timing
+from factorbench.design.plan import Plan
+from factorbench.store.folder import Attempt
+from factorbench.store.records import Trial
+
+_FEW_STEPS = Timing(seconds=1, turn_seconds=1, lead_in_seconds=0, warm_up_seconds=0, rounds=2, steps=2)
+
+
+def shortened(plan: Plan) -> Plan:
+    brief = plan.design.model_copy(update={"blocks": 1, "solo_blocks": 0, "timing": _FEW_STEPS})
+    note = "A smoke test: its few steps are too short to compare."
+    return dataclasses.replace(plan, design=brief, notes=(*plan.notes, note))
+
+
+def estimate_seconds(plan: Plan, tried: Sequence[Attempt], wall_seconds: float) -> float:
+    """For the whole of `plan`: the smoke test's own overhead in each block, and the steps that the design asks for."""
+    design = plan.design
+    groups = [[trial for trial in attempt.trials if trial.status == "finished"] for attempt in tried]
+    trials = [trial for group in groups for trial in group]
+    overhead = wall_seconds - sum(trial.seconds for trial in trials)
+    seconds = design.blocks * (overhead + sum(_stepping_seconds(group, design.timing) for group in groups if group))
+    if design.schedule == "turns" and design.solo_blocks:
+        main = [trial for trial in trials if trial.role == "main"]
+        alone = sum(_stepping_seconds([trial], design.timing) for trial in main)
+        seconds += design.solo_blocks * (overhead * len(main) / max(1, len(trials)) + alone)
+    return seconds
+
+
+def _stepping_seconds(group: Sequence[Trial], timing: Timing) -> float:
+    if len(group) > 1 and group[0].schedule == "solo":
+        return sum(_stepping_seconds([trial], timing) for trial in group)
+    speeds = [trial.seconds / trial.steps for trial in group]
+    turns = pacing.turns(speeds, timing)
+    a_round = sum(
+        speed * (turn.steps + turn.lead_in_steps * (len(group) > 1)) for speed, turn in zip(speeds, turns, strict=True)
+    )
+    warming = sum(max(0, timing.warm_up_seconds - speed) for speed in speeds)
+    return warming + a_round * pacing.rounds(speeds, turns, timing)

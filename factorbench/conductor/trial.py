@@ -1,0 +1,113 @@
+"""One trial, from the start of its arm to its record."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from factorbench.conductor import failure
+from factorbench.conductor.arm import Arm
+from factorbench.conductor.failure import ArmFailed
+from factorbench.conductor.meter import Meter
+from factorbench.conductor.processes import Launcher
+from factorbench.protocol import Turn, TurnDone
+from factorbench.store import evidence
+from factorbench.store.records import Measured, StepRow, Trial, TurnRow
+
+_MOST_UNSETTLED_STEPS = 30
+"""A loss scale starts at 2¹⁶ and halves with each skipped step, so this many are enough to find it."""
+
+
+class LiveTrial:
+    def __init__(self, record: Trial, logs: Path, timeout_seconds: float, measured: Measured) -> None:
+        self.record, self._logs, self._measured = record, logs, measured
+        self._arm = Arm(record.cell, record.seed, logs, timeout_seconds)
+        self._meter = Meter(record.cell.gpus)
+        self._turns = 0
+        self.started = False
+        self.step_seconds = 0.0
+        """As the warm-up found it."""
+
+    def start(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
+        self.started = True
+        self._arm.start(launcher, inherited)
+
+    def wait_ready(self) -> None:
+        self.record.setup_seconds = self._arm.wait_ready()
+
+    def warm_up(self, least_seconds: float) -> None:
+        # DDP rebuilds its buckets in the second step, so that one is no more typical than the first.
+        self.record.first_steps_seconds = _slowest(self._arm.turn(Turn(2)))
+        spent, unsettled, steps = 0.0, 0, 1
+        while True:
+            done = self._arm.turn(Turn(steps))
+            spent += _slowest(done)
+            self.step_seconds = _slowest(done) / steps
+            # A skipped step leaves out the optimizer, and so is faster than a real one.
+            settling = any(each.skipped_steps or each.compiled_graphs for each in done)
+            unsettled += steps * settling
+            if spent >= least_seconds and not (settling and unsettled < _MOST_UNSETTLED_STEPS):
+                break
+            steps = max(1, min(4 * steps, round((least_seconds - spent) / self.step_seconds)))
+        self.record.warm_up_seconds = spent
+
+    def take(self, turn: Turn) -> None:
+        record, measured = self.record, self._measured
+        self._turns += 1
+        started = time.time()
+        self._meter.begin()
+        done = self._arm.turn(turn, self._meter.sample)
+        readings = self._meter.end(record.trial, self._turns, max(each.lead_in_seconds for each in done))
+        row = TurnRow(
+            trial=record.trial,
+            turn=self._turns,
+            started=round(started, 3),
+            steps=turn.steps,
+            lead_in_steps=turn.lead_in_steps,
+            seconds=round(_slowest(done), 9),
+            units=sum(each.units for each in done),
+            nvlink_bytes=readings.nvlink_bytes,
+            sm_clock_mhz=readings.mean("sm_clock_mhz"),
+            power_watts=readings.mean("power_watts"),
+        )
+        measured.turns.append(row)
+        measured.telemetry += readings.rows
+        step_seconds = map(max, zip(*(each.step_seconds for each in done), strict=True))
+        losses = map(statistics.fmean, zip(*(each.losses for each in done), strict=True))
+        for step, (seconds, loss) in enumerate(itertools.zip_longest(step_seconds, losses), record.steps + 1):
+            measured.steps.append(StepRow(record.trial, row.turn, step, round(seconds, 7), loss and float(f"{loss:.7g}")))
+
+        first = self._turns == 1
+        record.seconds += row.seconds
+        record.units += row.units
+        record.steps += row.steps
+        record.skipped_steps += max(each.skipped_steps for each in done)
+        record.late_graphs += max(each.compiled_graphs for each in done)
+        record.shm_bytes += sum(each.shm_bytes for each in done)
+        socket_bytes = _total([0 if first else record.socket_bytes, *(each.socket_bytes for each in done)])
+        record.socket_bytes = None if socket_bytes is None else int(socket_bytes)
+        record.nvlink_bytes = _total([0 if first else record.nvlink_bytes, row.nvlink_bytes])
+
+    def finish(self) -> None:
+        self.record.ranks = tuple(self._arm.finish())
+        self.stop()
+        self.record.evidence = evidence.derive(self.record, self._logs)
+        self.record.status = "finished"
+
+    def fail(self, error: ArmFailed) -> None:
+        self.stop()
+        self.record.status, self.record.error = "failed", str(error)
+        self.record.log_tail = failure.tail(self._arm.log(error.rank))
+
+    def stop(self) -> None:
+        self._arm.stop()
+
+
+def _slowest(done: Sequence[TurnDone]) -> float:
+    return max(each.seconds for each in done)
+
+
+def _total(readings: Sequence[float | None]) -> float | None:
+    """Missing where any part is."""
+    return None if None in readings else sum(reading or 0 for reading in readings)

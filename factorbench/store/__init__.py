@@ -1,0 +1,1 @@
+"""The run folder: plain text, written a whole group at a time."""

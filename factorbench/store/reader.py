@@ -1,0 +1,118 @@
+"""A run folder as DataFrames."""
+
+import dataclasses
+import io
+import os
+import warnings
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from factorbench import workloads
+from factorbench.store import folder
+from factorbench.store.records import TABLES, Trial
+
+_COPIED = (
+    *("trial", "block", "group", "attempt", "role", "check", "schedule", "schedule_reason", "measure", "unit", "status"),
+    *("error", "seconds", "units", "steps", "skipped_steps", "late_graphs", "socket_bytes", "shm_bytes", "nvlink_bytes"),
+    *("setup_seconds", "first_steps_seconds", "warm_up_seconds", "seed", "host", "driver", "commit", "started"),
+)
+_DERIVED = (
+    *("workload", "framework", "platform", "included", "excluded_because", "planned", "seconds_per_unit"),
+    *("step_seconds", "device_batch", "global_batch", "learning_rate", "threads", "parameters", "gradient_bytes"),
+    *("evidence", "superseded"),
+)
+_WORST_FIRST = ("contradicted", "unknown", "verified", "not_applicable")
+
+
+def worst(statuses: set[str]) -> str:
+    return next((status for status in _WORST_FIRST if status in statuses), "unknown")
+
+
+class Run:
+    """One execution of a design. `trials` has a row for every trial, and `included` marks those that count."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._record = folder.read_record(path)
+        self._attempts, self._damaged = folder.read_attempts(path)
+
+    def __repr__(self) -> str:
+        design = self._record.design
+        counts = f"{int(self.trials.included.sum())} of {len(self.trials)} trials included"
+        return f"<Run {design.name!r} on {design.platform}: {counts}>"
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        design = self._record.design
+        counted = folder.counted(self._attempts)
+        rows = [
+            _row(trial, superseded=counted.get(attempt.key) is not attempt, planned=trial.block <= design.blocks)
+            for attempt in self._attempts
+            for trial in attempt.trials
+        ]
+        first = ["trial", "block", "workload", *design.factors, "role", "included", "step_seconds"]
+        rest = [*_COPIED, *_DERIVED, *design.fixed, "batch", *(name for row in rows for name in row)]
+        table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rest])))
+        measured = [name for name in table if name.endswith(("seconds", "_bytes", "_per_unit", "_rate"))]
+        kinds = {"devices": int, "batch": int, "block": int, "included": bool, "check": bool, "planned": bool, "superseded": bool}
+        return table.astype(kinds | dict.fromkeys(measured, float))
+
+    @cached_property
+    def turns(self) -> pd.DataFrame:
+        return self._table("turns")
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """Single steps, of the slowest rank. They are diagnostics: steps inside a launch are not independent."""
+        return self._table("steps")
+
+    @cached_property
+    def telemetry(self) -> pd.DataFrame:
+        """One row for each reading. A metric that a device does not report has no rows."""
+        return self._table("telemetry")
+
+    def _table(self, name: str) -> pd.DataFrame:
+        # Parsing thousands of small files as one is many times faster than parsing each.
+        bodies: dict[bytes, list[bytes]] = {}
+        for attempt in self._attempts:
+            header, _, body = (attempt.folder / f"{name}.csv").read_bytes().partition(b"\n")
+            bodies.setdefault(header, []).append(body)
+        columns = [field.name for field in dataclasses.fields(TABLES[name])]
+        parts = [pd.read_csv(io.BytesIO(b"".join([header, b"\n", *each]))) for header, each in bodies.items()]
+        return pd.concat(parts, ignore_index=True).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
+
+
+def _row(trial: Trial, superseded: bool, planned: bool) -> dict[str, object]:
+    cell, finished = trial.cell, trial.status == "finished"
+    excluded = trial.fault or ("superseded by another attempt at its group" if superseded else None)
+    return {
+        **{name: getattr(trial, name) for name in _COPIED},
+        **cell.levels,
+        "workload": workloads.label(cell.workload, cell.framework),
+        "framework": cell.framework,
+        "platform": cell.platform,
+        "included": excluded is None,
+        "excluded_because": excluded,
+        "superseded": superseded,
+        "planned": planned or trial.check,
+        "seconds_per_unit": trial.seconds / trial.units if finished else None,
+        "step_seconds": trial.seconds / trial.steps if finished else None,
+        "device_batch": cell.batch,
+        "global_batch": cell.batch * cell.devices,
+        "learning_rate": trial.hyperparameters.get("learning_rate"),
+        "threads": cell.threads,
+        "parameters": trial.ranks[0].parameters if trial.ranks else None,
+        "gradient_bytes": trial.ranks[0].gradient_bytes if trial.ranks else None,
+        "evidence": worst({each.status for each in trial.evidence.values()}),
+        **{f"evidence.{name}": each.status for name, each in trial.evidence.items()},
+    }
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder, finished or not. A damaged group is left out with a warning."""
+    run = Run(Path(path).expanduser())
+    for message in run._damaged:
+        warnings.warn(f"{path}: {message}", stacklevel=2)
+    return run

@@ -1,0 +1,152 @@
+"""What a run folder holds. A change here must leave every released format readable: docs/run-folder.md."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from factorbench.design.factors.base import Cell, Evidence
+from factorbench.design.model import Design
+from factorbench.design.plan import Role, Skipped
+from factorbench.hardware.topology import Gpu
+from factorbench.protocol import Observed
+
+FORMAT = 1
+RUN_FILE, DESIGN_FILE, GROUPS, TRIALS_FILE = "run.json", "design.yaml", "groups", "trials.json"
+
+
+class Machine(BaseModel):
+    name: str
+    system: str
+    cpu: str
+    processors: int
+    memory_bytes: int
+    driver: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    links: tuple[str, ...] = ()
+
+
+class Software(BaseModel):
+    factorbench: str
+    source_sha256: str
+    """Of the code that measures. It tells two working trees apart where the commit cannot."""
+    commit: str | None = None
+    frameworks: dict[str, dict[str, str]] = {}
+    """For each framework, the versions that its interpreter loaded."""
+
+
+class RunRecord(BaseModel):
+    format: int = FORMAT
+    started: str
+    design: Design
+    """As resolved for the host. Its `blocks` are those planned at the start."""
+    blocks: int
+    """The most that have been asked for since."""
+    groups: dict[str, int]
+    """The trials in each group of a block."""
+    machine: Machine
+    software: Software
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+
+
+class Trial(BaseModel):
+    trial: str
+    block: int
+    group: str
+    attempt: int
+    role: Role
+    check: bool = False
+    schedule: str
+    schedule_reason: str | None = None
+    measure: str = "step_time"
+    unit: str
+    cell: Cell
+    seed: int
+    hyperparameters: dict[str, int | float | str] = {}
+    variables: dict[str, str] = {}
+    """Those that the ranks were given."""
+    inherited: dict[str, str] = {}
+    """Those in the conductor's environment that bear on speed, whether or not `variables` overrode them."""
+    host: str
+    driver: str | None = None
+    versions: dict[str, str] = {}
+    commit: str | None = None
+    started: str
+
+    status: Literal["finished", "failed", "abandoned"] = "abandoned"
+    error: str | None = None
+    log_tail: str | None = None
+    setup_seconds: float | None = None
+    first_steps_seconds: float | None = None
+    """The first two steps, which hold compilation, autotuning and connecting."""
+    warm_up_seconds: float | None = None
+    seconds: float = 0
+    units: int = 0
+    steps: int = 0
+    skipped_steps: int = 0
+    late_graphs: int = 0
+    """Graphs compiled inside timed turns."""
+    socket_bytes: int | None = None
+    shm_bytes: int = 0
+    nvlink_bytes: float | None = None
+    ranks: tuple[Observed, ...] = ()
+    evidence: dict[str, Evidence] = {}
+
+    @property
+    def fault(self) -> str | None:
+        """Why the trial cannot stand in an estimate."""
+        if self.status != "finished":
+            return f"{self.status}: {self.error}"
+        against = [f"{name}: {each.detail}" for name, each in self.evidence.items() if each.status == "contradicted"]
+        return f"contradicted: {'; '.join(against)}" if against else None
+
+
+@dataclass(frozen=True)
+class TurnRow:
+    trial: str
+    turn: int
+    started: float
+    """Unix time."""
+    steps: int
+    lead_in_steps: int
+    seconds: float
+    units: int
+    nvlink_bytes: float | None = None
+    """Sent by all of the arm's GPUs, the lead-in included."""
+    sm_clock_mhz: float | None = None
+    power_watts: float | None = None
+
+
+@dataclass(frozen=True)
+class StepRow:
+    trial: str
+    turn: int
+    step: int
+    step_seconds: float
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class TelemetryRow:
+    trial: str
+    turn: int
+    seconds: float
+    """Since the turn's timed part began."""
+    device: str
+    metric: str
+    value: float
+
+
+@dataclass
+class Measured:
+    """One attempt at a group."""
+
+    trials: list[Trial]
+    turns: list[TurnRow]
+    steps: list[StepRow]
+    telemetry: list[TelemetryRow]
+
+
+TABLES: dict[str, type] = {"turns": TurnRow, "steps": StepRow, "telemetry": TelemetryRow}

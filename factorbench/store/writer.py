@@ -1,0 +1,106 @@
+"""Writes a run folder. Whatever the moment of a crash, each group is there whole or not at all."""
+
+import contextlib
+import csv
+import dataclasses
+import fcntl
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from factorbench.errors import BadInput
+from factorbench.store import folder
+from factorbench.store.folder import PARTIAL
+from factorbench.store.records import DESIGN_FILE, GROUPS, RUN_FILE, TABLES, TRIALS_FILE, Measured, RunRecord
+
+_LOCK_FILE = ".lock"
+SMOKE = "smoke"
+
+
+def check_usable(path: Path) -> None:
+    """Refuse a place that holds anything but a run, so that nothing of the user's is mixed in or overwritten."""
+    if path.exists() and not path.is_dir():
+        raise BadInput(f"{path}: a file, where --out takes a folder")
+    if path.exists() and not (path / RUN_FILE).exists():
+        ours = (_LOCK_FILE, SMOKE, RUN_FILE + PARTIAL)
+        if foreign := [each.name for each in path.iterdir() if not each.name.startswith(ours)]:
+            raise BadInput(f"{path}: holds {foreign[0]!r} and is no run folder; choose a new or empty one")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / _LOCK_FILE).open("a")
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be written ({error.strerror})") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput(f"{path}: another factorbench is running in this folder") from None
+        except OSError:
+            pass  # Lustre and NFS can be mounted without locks.
+        for partial in (path / GROUPS).glob(f"*{PARTIAL}"):
+            shutil.rmtree(partial)
+        yield
+
+
+def write_record(path: Path, record: RunRecord, design_text: str) -> None:
+    _replace(path / RUN_FILE, record.model_dump_json(indent=1) + "\n")
+    if not (path / DESIGN_FILE).exists():
+        _replace(path / DESIGN_FILE, design_text)
+
+
+def begin(path: Path, block: int, group: str) -> tuple[int, Path]:
+    """The next attempt's number, and the folder that it fills."""
+    attempt = 1
+    while (final := path / GROUPS / folder.attempt_name(block, group, attempt)).exists():
+        attempt += 1
+    partial = final.with_name(final.name + PARTIAL)
+    partial.mkdir(parents=True)
+    return attempt, partial
+
+
+def commit(partial: Path, measured: Measured) -> folder.Attempt:
+    sums = {}
+    for name, kind in TABLES.items():
+        text = io.StringIO()
+        rows = csv.writer(text, lineterminator="\n")
+        rows.writerow(field.name for field in dataclasses.fields(kind))
+        rows.writerows(vars(row).values() for row in getattr(measured, name))
+        _write(partial / f"{name}.csv", text.getvalue())
+        sums[name] = folder.digest(text.getvalue().encode())
+    trials = ",\n".join(trial.model_dump_json(exclude_none=True) for trial in measured.trials)
+    _write(partial / TRIALS_FILE, f'{{"sha256": {json.dumps(sums)},\n"trials": [\n{trials}\n]}}\n')
+    for log in partial.rglob("*.log"):
+        if not log.stat().st_size:
+            log.unlink()
+    final = partial.rename(partial.with_name(partial.name.removesuffix(PARTIAL)))
+    _sync(final.parent)
+    return folder.Attempt(final, measured.trials)
+
+
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    _write(partial, text)
+    partial.replace(path)
+
+
+def _write(path: Path, text: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
