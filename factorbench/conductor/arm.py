@@ -14,7 +14,19 @@ from factorbench.conductor.failure import ArmFailed
 from factorbench.conductor.processes import Launcher, Process
 from factorbench.design.factors.base import Cell
 from factorbench.design.factors.interconnect import bits_per_second
-from factorbench.protocol import SOCKET_NAME, Channel, Failed, Finish, Hello, Job, Message, Observed, Ready, Turn, TurnDone
+from factorbench.protocol import (
+    SOCKET_NAME,
+    Channel,
+    Failed,
+    Finish,
+    Hello,
+    Job,
+    Message,
+    Observed,
+    Ready,
+    Turn,
+    TurnDone,
+)
 
 M = TypeVar("M", Ready, TurnDone, Observed)
 WAKE_SECONDS = 0.2
@@ -66,7 +78,9 @@ class Arm:
     def _jobs(self, folder: Path) -> Iterator[Job]:
         cell = self._cell
         # TensorFlow drives all of its devices from one process.
-        cores = [sorted({core for rank in cell.cores for core in rank})] if cell.framework == "tensorflow" else cell.cores
+        cores = (
+            [sorted({core for rank in cell.cores for core in rank})] if cell.framework == "tensorflow" else cell.cores
+        )
         rate = bits_per_second(cell.levels["interconnect"]) if len(cores) > 1 else None
         networks = self._stack.enter_context(network.limited(len(cores), rate)) if rate else None
         for rank, own in enumerate(cores):

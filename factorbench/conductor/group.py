@@ -47,7 +47,7 @@ def measure(group: Group, attempt: int, into: Path, context: Context, launcher: 
     """One attempt. If the arms do not fit together, its trials are `abandoned`, and the next attempt runs solo."""
     reason = context.crowded.get(group.name)
     schedule = "solo" if reason else group.schedule
-    measured = Measured([], [], [], [])
+    measured, known_too_large = Measured([], [], [], []), len(context.too_large)
     with contextlib.ExitStack() as stack:
         trials = []
         for number, entry in enumerate(group.entries, 1):
@@ -64,7 +64,7 @@ def measure(group: Group, attempt: int, into: Path, context: Context, launcher: 
             context.crowded[group.name] = f"its {len(trials)} arms did not fit in memory together: {error}"
             for record in measured.trials:
                 record.status, record.error = "abandoned", context.crowded[group.name]
-    if schedule == "solo" and any(record.cell in context.too_large for record in measured.trials):
+    if len(context.too_large) > known_too_large:
         # The fault lay with one cell, so the others may take turns again.
         context.crowded.pop(group.name, None)
     return measured

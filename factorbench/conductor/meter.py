@@ -46,7 +46,9 @@ class Meter:
         for device, sensors in self._sensors.items():
             before, after = self._before[device], sensors.counters()
             # A counter that has gone back was reset, and says nothing.
-            grown = {name: after[name] - before[name] for name in after if after[name] >= before.get(name, float("inf"))}
+            grown = {
+                name: after[name] - before[name] for name in after if after[name] >= before.get(name, float("inf"))
+            }
             self._samples.append((time.monotonic() - self._begun, device, grown))
             sent += [grown["nvlink_sent_bytes"]] if "nvlink_sent_bytes" in grown else []
         rows = [

@@ -56,7 +56,9 @@ def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str
         return versions
     if platform == "cpu":
         raise RunFailed(f"{framework} does not work here:\n{tail}")
-    mend = "`make setup CUDA=12.6`" if (cell.gpus[0].capability or (9, 0)) < (7, 5) else "`make setup CUDA=13` (or 12.6)"
+    mend = (
+        "`make setup CUDA=12.6`" if (cell.gpus[0].capability or (9, 0)) < (7, 5) else "`make setup CUDA=13` (or 12.6)"
+    )
     raise RunFailed(
         f"{framework} cannot compute on the {len(cell.gpus)} {cell.gpus[0].name} that NVML shows "
         f"(driver {plan.host.inventory.driver}):\n{tail}\n"
@@ -66,7 +68,10 @@ def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str
 
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for path in [_PACKAGE / "protocol.py", *(p for part in _MEASURING for p in sorted((_PACKAGE / part).rglob("*.py")))]:
+    for path in [
+        _PACKAGE / "protocol.py",
+        *(p for part in _MEASURING for p in sorted((_PACKAGE / part).rglob("*.py"))),
+    ]:
         digest.update(path.relative_to(_PACKAGE).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()
 
@@ -75,7 +80,16 @@ def _commit() -> str | None:
     """Of factorbench's own checkout, or of the git URL from which it was installed."""
     try:
         if (_PACKAGE.parent / ".git").exists():
-            arguments = ["git", "-C", str(_PACKAGE.parent), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            arguments = [
+                "git",
+                "-C",
+                str(_PACKAGE.parent),
+                "describe",
+                "--always",
+                "--dirty",
+                "--abbrev=40",
+                "--exclude=*",
+            ]
             return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.strip()
         origin = json.loads(metadata.distribution("factorbench").read_text("direct_url.json") or "{}")
         commit: str | None = origin.get("vcs_info", {}).get("commit_id")

@@ -76,7 +76,9 @@ class LiveTrial:
         step_seconds = map(max, zip(*(each.step_seconds for each in done), strict=True))
         losses = map(statistics.fmean, zip(*(each.losses for each in done), strict=True))
         for step, (seconds, loss) in enumerate(itertools.zip_longest(step_seconds, losses), record.steps + 1):
-            measured.steps.append(StepRow(record.trial, row.turn, step, round(seconds, 7), loss and float(f"{loss:.7g}")))
+            measured.steps.append(
+                StepRow(record.trial, row.turn, step, round(seconds, 7), loss and float(f"{loss:.7g}"))
+            )
 
         first = self._turns == 1
         record.seconds += row.seconds

@@ -14,8 +14,30 @@ from factorbench.store import folder
 from factorbench.store.records import TABLES, Trial
 
 _COPIED = (
-    *("trial", "block", "group", "attempt", "role", "check", "schedule", "schedule_reason", "measure", "unit", "status"),
-    *("error", "seconds", "units", "steps", "skipped_steps", "late_graphs", "socket_bytes", "shm_bytes", "nvlink_bytes"),
+    *(
+        "trial",
+        "block",
+        "group",
+        "attempt",
+        "role",
+        "check",
+        "schedule",
+        "schedule_reason",
+        "measure",
+        "unit",
+        "status",
+    ),
+    *(
+        "error",
+        "seconds",
+        "units",
+        "steps",
+        "skipped_steps",
+        "late_graphs",
+        "socket_bytes",
+        "shm_bytes",
+        "nvlink_bytes",
+    ),
     *("setup_seconds", "first_steps_seconds", "warm_up_seconds", "seed", "host", "driver", "commit", "started"),
 )
 _DERIVED = (
@@ -56,7 +78,15 @@ class Run:
         rest = [*_COPIED, *_DERIVED, *design.fixed, "batch", *(name for row in rows for name in row)]
         table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rest])))
         measured = [name for name in table if name.endswith(("seconds", "_bytes", "_per_unit", "_rate"))]
-        kinds = {"devices": int, "batch": int, "block": int, "included": bool, "check": bool, "planned": bool, "superseded": bool}
+        kinds = {
+            "devices": int,
+            "batch": int,
+            "block": int,
+            "included": bool,
+            "check": bool,
+            "planned": bool,
+            "superseded": bool,
+        }
         return table.astype(kinds | dict.fromkeys(measured, float))
 
     @cached_property

@@ -139,7 +139,10 @@ class Trainer(_OnDevice):
         # The scaler lowers its scale exactly when it skips a step.
         scales = [*torch.stack(self._scales).tolist(), self._scaler.get_scale()] if self._scales else []
         self._scales = []
-        graphs, self._graphs_tallied = self._witness.compiled_graphs - self._graphs_tallied, self._witness.compiled_graphs
+        graphs, self._graphs_tallied = (
+            self._witness.compiled_graphs - self._graphs_tallied,
+            self._witness.compiled_graphs,
+        )
         return Tally(
             losses=losses,
             skipped_steps=sum(after < before for before, after in itertools.pairwise(scales)),

@@ -1,0 +1,121 @@
+"""Main effects, interactions and simple effects, each as a ratio of times with its interval and verdict."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from factorbench.analysis import contrasts, experiment, verdicts
+from factorbench.analysis.contrasts import Contrast
+from factorbench.analysis.experiment import Cells, Experiment, Options
+from factorbench.analysis.intervals import Estimate, Estimator
+from factorbench.store.reader import Run, worst
+
+Kind = Callable[[Cells], Iterator[Contrast]]
+_NAMING = {
+    contrasts.main: (),
+    contrasts.interactions: ("other_factor", "other_level", "other_baseline"),
+    contrasts.simple: ("given_factor", "given_level"),
+}
+
+
+def main_effects(data: Run | pd.DataFrame, **options: Unpack[Options]) -> pd.DataFrame:
+    """Each level against its factor's baseline, averaged over the other factors. A `ratio` above 1 is slower.
+
+    `low` and `high` are the unadjusted 95% interval, and `n` counts blocks. A table needs `response` and `factors`, and
+    takes `block`, `by`, `baselines`, `higher_is_better`, `linear`, `margin` and `order`.
+    """
+    return tabulate(experiment.of(data, **options), contrasts.main)
+
+
+def interactions(data: Run | pd.DataFrame, **options: Unpack[Options]) -> pd.DataFrame:
+    """For each pair of factors, one's ratio at the other's level over its ratio at the other's baseline."""
+    return tabulate(experiment.of(data, **options), contrasts.interactions)
+
+
+def simple_effects(data: Run | pd.DataFrame, **options: Unpack[Options]) -> pd.DataFrame:
+    """Each factor's effect at each level of each other factor."""
+    return tabulate(experiment.of(data, **options), contrasts.simple)
+
+
+@dataclass(frozen=True)
+class Effect:
+    cells: Cells
+    contrast: Contrast
+    estimate: Estimate | None
+
+    @property
+    def names(self) -> list[str | None]:
+        """The workload; the factor, level and baseline of each change; the factor and level of what is held."""
+        factors, levels = self.cells.factors, self.cells.levels
+        changes = [(factors[at], levels[at][level], levels[at][0]) for at, level in self.contrast.changed.items()]
+        holds = [(factors[at], levels[at][level]) for at, level in self.contrast.held.items()]
+        return [self.cells.workload, *(name for each in (*changes, *holds) for name in each)]
+
+    @property
+    def evidence(self) -> str:
+        """`unknown` if any factor's is, in any trial that the estimate rests on; else that of the changed factors."""
+        rows = self.cells.rows
+        if "evidence" not in rows:
+            return "unknown"
+        used = self.contrast.weights[rows.cell.to_numpy()] != 0
+        if self.estimate is not None and self.estimate.by_block:
+            used &= np.array([block in self.estimate.by_block for block in self.cells.blocks])[rows.block.to_numpy()]
+        if (rows.evidence.to_numpy()[used] == "unknown").any():
+            return "unknown"
+        own = [f"evidence.{self.cells.factors[at]}" for at in self.contrast.changed]
+        return worst({status for name in own if name in rows for status in rows[name][used].unique()})
+
+
+def estimated(study: Experiment, kind: Kind) -> list[Effect]:
+    found = []
+    for cells in study.parts:
+        estimator = Estimator(cells, study.order)
+        found += [Effect(cells, contrast, estimator.estimate(contrast.weights)) for contrast in kind(cells)]
+    return found
+
+
+def tabulate(study: Experiment, kind: Kind, found: Sequence[Effect] | None = None) -> pd.DataFrame:
+    """A row for each effect that could be estimated. They are one family for Holm's correction."""
+    effects = estimated(study, kind) if found is None else found
+    pairs = [(effect, effect.estimate) for effect in effects if effect.estimate is not None]
+    margins = [_margin(study, effect) for effect, _ in pairs]
+    slower_is = -1 if study.linear and study.higher_is_better else 1
+    decided = verdicts.decide([estimate for _, estimate in pairs], margins, slower_is)
+    shown: Callable[[float], float] = float if study.linear else exponential
+    rows = [
+        [
+            *(*effect.names, study.measure, shown(estimate.value), *map(shown, estimate.interval), estimate.n),
+            *(
+                verdict.p,
+                verdict.p_adjusted,
+                verdict.p_equivalent,
+                verdict.word,
+                effect.evidence,
+                verdict.blocks_needed,
+            ),
+            *(contrasts.averaged_over(effect.cells, effect.contrast), estimate.method),
+        ]
+        for (effect, estimate), verdict in zip(pairs, decided, strict=True)
+    ]
+    columns = [
+        *("workload", "factor", "level", "baseline", *_NAMING[kind], "measure"),
+        *("difference" if study.linear else "ratio", "low", "high", "n"),
+        *("p", "p_adjusted", "p_equivalent", "verdict", "evidence", "blocks_needed", "over", "method"),
+    ]
+    return pd.DataFrame(rows, columns=columns).astype({"blocks_needed": "Int64"})
+
+
+def exponential(value: float) -> float:
+    """Two wild blocks can give an interval that no float holds."""
+    return math.exp(min(value, 700)) if not math.isnan(value) else value
+
+
+def _margin(study: Experiment, effect: Effect) -> float:
+    if not study.linear:
+        return math.log1p(study.margin)
+    cells = effect.cells
+    return study.margin * abs(float(cells.y[effect.contrast.weights[cells.cell] < 0].mean()))

@@ -1,0 +1,184 @@
+"""A run or anyone's table, brought to the one shape that the estimators take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from factorbench.design.factors.compiler import in_framework
+from factorbench.errors import BadInput, unknown
+from factorbench.store.reader import Run
+
+Floats = NDArray[np.float64]
+Codes = NDArray[np.intp]
+
+
+class Options(TypedDict, total=False):
+    response: str
+    """The column that was measured."""
+    factors: Sequence[str]
+    block: str | None
+    by: str | None
+    """A column whose values are analysed apart, as workloads are."""
+    baselines: Mapping[str, object]
+    """For any factor, the level to compare with. Otherwise it is the first."""
+    higher_is_better: bool
+    linear: bool
+    """Differences in the response's own unit, in place of ratios."""
+    margin: float
+    order: int | None
+    """Take interactions of more factors than this for noise, which gives an unreplicated design its error."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One workload's observations: one for each block and cell or, without blocks, one for each row."""
+
+    workload: str | None
+    factors: tuple[str, ...]
+    levels: tuple[tuple[str, ...], ...]
+    """For each factor, the baseline first."""
+    codes: Codes
+    """Cells by factors: the level that each cell has. Only cells with an observation are listed."""
+    cell: Codes
+    y: Floats
+    """The log of the time or, if `linear`, the response itself."""
+    block: Codes | None
+    blocks: tuple[object, ...]
+    rows: pd.DataFrame
+    """The included rows, with their `y`, `cell`, `block` and evidence."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    parts: tuple[Cells, ...]
+    measure: str
+    linear: bool = False
+    higher_is_better: bool = False
+    margin: float = 0.02
+    order: int | None = None
+
+
+def of(data: "Run | pd.DataFrame", **options: Unpack[Options]) -> Experiment:
+    return of_run(data, **options) if isinstance(data, Run) else of_table(data, **options)
+
+
+def of_run(run: Run, check: bool = False, **options: Unpack[Options]) -> Experiment:
+    """The main cells, without the controls. With `check`, those of the blocks that ran solo as a check."""
+    design, trials = run._record.design, run.trials
+    main = trials[(trials.role == "main") & (trials.check == check) & ~trials.superseded]
+    defaults: Options = {"factors": list(design.factors), "block": "block", "by": "workload", "margin": design.margin}
+    defaults["response"] = "seconds_per_unit"
+    order = {name: list(levels) for name, levels in design.factors.items()}
+    order["workload"] = [workload.label for workload in design.workloads]
+    if "compiler" in order:
+        frameworks = [workload.framework for workload in design.workloads]
+        order["compiler"] = [in_framework(level, each) for level in order["compiler"] for each in frameworks]
+    measure = options.get("response", "step_time")
+    return _shaped(main, main.included.to_numpy(bool), order, measure, defaults | options, with_evidence=True)
+
+
+def of_table(table: pd.DataFrame, **options: Unpack[Options]) -> Experiment:
+    if "response" not in options or not options.get("factors"):
+        raise BadInput("a table needs the names of its `response` and its `factors`")
+    return _shaped(table, np.ones(len(table), bool), {}, options["response"], options, with_evidence=False)
+
+
+def _shaped(
+    table: pd.DataFrame,
+    included: NDArray[np.bool_],
+    order: Mapping[str, Sequence[str]],
+    measure: str,
+    options: Options,
+    with_evidence: bool,
+) -> Experiment:
+    response, block, by = options["response"], options.get("block"), options.get("by")
+    factors = (options["factors"],) if isinstance(options["factors"], str) else tuple(options["factors"])
+    _check(table, response, [*factors, *filter(None, [block, by])], options)
+    linear, higher_is_better = options.get("linear", False), options.get("higher_is_better", False)
+    y = _response(table[response].where(included), linear)
+    if higher_is_better and not linear:
+        y = -y
+
+    names = {name: table[name].astype(str).to_numpy() for name in (*factors, *filter(None, [by]))}
+    ordered = {name: list(dict.fromkeys([*order.get(name, ()), *column])) for name, column in names.items()}
+    for name, level in options.get("baselines", {}).items():
+        if name not in factors:
+            raise BadInput(unknown("factor", name, factors))
+        spelled = {each.casefold(): each for each in ordered[name]} | {each: each for each in ordered[name]}
+        if (first := spelled.get(str(level), spelled.get(str(level).casefold()))) is None:
+            raise BadInput(unknown(f"level of {name}", str(level), ordered[name]))
+        ordered[name] = list(dict.fromkeys([first, *ordered[name]]))
+
+    evidence = [name for name in table if with_evidence and str(name).startswith("evidence")]
+    rows = table[evidence].reset_index(drop=True).assign(y=y, block=table[block].to_numpy() if block else 0)
+    parts = []
+    for workload in ordered[by] if by else [None]:
+        own = names[by] == workload if by else np.ones(len(table), bool)
+        if not own.any():
+            continue
+        # A level whose trials all failed is still a level, and still the baseline.
+        present = {name: set(names[name][own]) for name in factors}
+        levels = tuple(tuple(level for level in ordered[name] if level in present[name]) for name in factors)
+        own = own & ~np.isnan(y)
+        columns = [
+            pd.Index(each).get_indexer(pd.Index(names[name][own])) for name, each in zip(factors, levels, strict=True)
+        ]
+        coded = np.array(columns, np.intp).reshape(len(factors), int(own.sum())).T
+        parts.append(_cells(workload, factors, levels, coded, rows[own], blocked=block is not None))
+    return Experiment(
+        tuple(parts), measure, linear, higher_is_better, options.get("margin", 0.02), options.get("order")
+    )
+
+
+def _check(table: pd.DataFrame, response: str, labels: Sequence[str], options: Options) -> None:
+    for name in (response, *labels):
+        if name not in table:
+            raise BadInput(unknown("column", name, map(str, table.columns)))
+    if len({response, *labels}) <= len(labels):
+        raise BadInput(f"a column is named twice among {', '.join([response, *labels])}")
+    for name in labels:
+        if table[name].isna().any():
+            raise BadInput(f"{_place(table[name].isna())}: {name} is empty")
+    if not 0 < options.get("margin", 0.02) < 1:
+        raise BadInput("the margin is a fraction, such as 0.02")
+    if (order := options.get("order")) is not None and order < 1:
+        raise BadInput("the order is 1 or more")
+
+
+def _response(column: "pd.Series[float]", linear: bool) -> Floats:
+    values = pd.to_numeric(column, errors="coerce").astype(float)
+    for wrong, cause in (
+        ((values.isna() & column.notna()) | np.isinf(values), "which is not a finite number"),
+        ((values <= 0) & (not linear), "and a ratio needs values above zero; --linear gives differences"),
+    ):
+        if wrong.any():
+            raise BadInput(f"{_place(wrong)}: {column.name} is {column[wrong].iloc[0]}, {cause}")
+    return values.to_numpy(float) if linear else np.log(values.to_numpy(float))
+
+
+def _place(wrong: "pd.Series[bool]") -> str:
+    first = wrong[wrong].index[0]
+    return str(first) if wrong.index.name == "place" else f"row {first}"
+
+
+def _cells(
+    workload: str | None,
+    factors: tuple[str, ...],
+    levels: tuple[tuple[str, ...], ...],
+    coded: Codes,
+    rows: pd.DataFrame,
+    blocked: bool,
+) -> Cells:
+    codes, cell = np.unique(coded, axis=0, return_inverse=True)
+    block, blocks = pd.factorize(rows.block)
+    rows = rows.assign(cell=cell.reshape(-1), block=block)
+    if not blocked:
+        return Cells(workload, factors, levels, codes, rows.cell.to_numpy(), rows.y.to_numpy(), None, (), rows)
+    # Repeats inside a block share its luck, so together they are one observation.
+    means = rows.groupby(["block", "cell"], as_index=False)[["y"]].mean()
+    observed = means.cell.to_numpy(), means.y.to_numpy(), means.block.to_numpy()
+    return Cells(workload, factors, levels, codes, *observed, tuple(blocks.tolist()), rows)

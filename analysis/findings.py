@@ -1,0 +1,190 @@
+"""All that `effects` and `report` say of a run or a table."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Unpack
+
+import pandas as pd
+
+from factorbench.analysis import contrasts, controls, costs, diagnostics, effects, experiment, variance
+from factorbench.analysis.effects import Effect
+from factorbench.analysis.experiment import Experiment, Options
+from factorbench.hardware import topology
+from factorbench.store.reader import Run
+from factorbench.store.records import RunRecord
+
+_CONTROL_NAMES = {"twin": "twin", "one_device": "one-device", "all_reduce": "all-reduce"}
+
+
+@dataclass(frozen=True)
+class Findings:
+    source: str
+    """Where the numbers came from, in words."""
+    study: Experiment
+    main: list[Effect]
+    tables: dict[str, pd.DataFrame]
+    """By their keys in `effects --json`."""
+    warnings: list[str]
+    notes: tuple[str, ...] = ()
+    platform: str | None = None
+
+    def as_json(self) -> dict[str, object]:
+        head = {"source": self.source, "platform": self.platform, "margin": self.study.margin}
+        tables = {name: records(table) for name, table in self.tables.items()}
+        return head | tables | {"notes": list(self.notes), "warnings": self.warnings}
+
+
+def records(table: pd.DataFrame) -> list[dict[str, object]]:
+    """Rows for JSON, in which a missing value is null."""
+    plain = table.astype(object).where(table.notna(), None).to_dict("records")
+    found: list[dict[str, object]] = json.loads(json.dumps(plain, default=lambda value: value.item()))
+    return found
+
+
+def provenance(record: RunRecord) -> str:
+    machine = record.machine
+    if record.design.platform == "cpu":
+        return f"Measured on the CPU ({machine.cpu}, {machine.processors} processors)"
+    links = f", {topology.describe(machine.links)}" if machine.links else ""
+    return f"Measured on CUDA ({len(machine.gpus)} × {machine.gpus[0].name}{links})"
+
+
+def of_table(table: pd.DataFrame, name: str, warnings: list[str], **options: Unpack[Options]) -> Findings:
+    study = experiment.of_table(table, **options)
+    main = effects.estimated(study, contrasts.main)
+    repeats = [cells.rows.assign(workload=cells.workload, launch=cells.rows.block) for cells in study.parts]
+    tables = _estimates(study, main) | {"variance": variance.between_and_within(pd.concat(repeats))}
+    constant = [
+        f"{factor} has the one level {levels[0]!r}{f' for {cells.workload}' if cells.workload else ''}, so no effect"
+        for cells in study.parts
+        for factor, levels in zip(cells.factors, cells.levels, strict=True)
+        if len(levels) == 1
+    ]
+    notes = ("A table carries no evidence that its factors took effect, and each row is taken for a separate launch.",)
+    return Findings(f"Read from {name}", study, main, tables, [*warnings, *constant, *_of_estimates(tables)], notes)
+
+
+def of_run(run: Run, **options: Unpack[Options]) -> Findings:
+    record, trials = run._record, run.trials
+    factors = list(record.design.factors)
+    study = experiment.of_run(run, **options)
+    main = effects.estimated(study, contrasts.main)
+    counted = trials[trials.included & (trials.role == "main") & ~trials.check]
+    logs = diagnostics.turn_logs(counted, run.turns, factors)
+    left_out = trials[~trials.included]
+    tables = _estimates(study, main) | {
+        "controls": controls.controls(run),
+        "schedule_check": controls.schedule_check(run, main),
+        "variance": variance.between_and_within(logs),
+        "compilation": costs.compilation(counted, factors),
+        "bandwidth": costs.bandwidth(counted, factors),
+        "cells": _cells(counted, factors, record),
+        "excluded": left_out[["trial", "workload", *factors, "status", "evidence", "superseded", "excluded_because"]],
+        "skipped": pd.DataFrame(
+            [(each.workload, dict(each.levels), each.reason) for each in record.skipped],
+            columns=["workload", "levels", "reason"],
+        ),
+    }
+    warnings = [
+        *_of_controls(run, tables),
+        *_of_trials(run),
+        *_of_estimates(tables),
+        *diagnostics.unsettled(logs),
+        *record.warnings,
+    ]
+    unique = [warning for warning in dict.fromkeys(warnings) if warning != "one block gives no interval"]
+    return Findings(provenance(record), study, main, tables, unique, record.notes, record.design.platform)
+
+
+def _estimates(study: Experiment, main: list[Effect]) -> dict[str, pd.DataFrame]:
+    def reason(effect: Effect) -> str:
+        matched = effect.contrast.over
+        return "no block holds both levels" if matched else "no cell with this level has a partner at the baseline"
+
+    lost = [[*effect.names, reason(effect)] for effect in main if effect.estimate is None]
+    return {
+        "effects": effects.tabulate(study, contrasts.main, main),
+        "interactions": effects.tabulate(study, contrasts.interactions),
+        "simple_effects": effects.tabulate(study, contrasts.simple),
+        "not_estimated": pd.DataFrame(lost, columns=["workload", "factor", "level", "baseline", "reason"]),
+        "anova": variance.anova_of(study),
+        "outliers": diagnostics.outlying_blocks(main, study.linear),
+    }
+
+
+def _cells(trials: pd.DataFrame, factors: list[str], record: RunRecord) -> pd.DataFrame:
+    same = ["unit", "device_batch", "global_batch", "learning_rate", "threads", "parameters", "gradient_bytes"]
+    mean = ["step_seconds", "setup_seconds", "first_steps_seconds", "warm_up_seconds"]
+    grouped = trials.groupby(["workload", *factors])
+    table = grouped[same].first().join(grouped[mean].mean()).join(grouped[["steps", "skipped_steps"]].sum())
+    table = table.assign(units_per_second=1 / grouped.seconds_per_unit.mean(), n=grouped.size()).reset_index()
+    order = {"workload": [each.label for each in record.design.workloads], **record.design.factors}
+
+    def position(column: "pd.Series[str]") -> "pd.Series[int]":
+        listed = list(order[str(column.name)])
+        return column.map(lambda level: listed.index(str(level)) if str(level) in listed else len(listed))
+
+    return table.sort_values(list(order), key=position, ignore_index=True)
+
+
+def _of_estimates(tables: dict[str, pd.DataFrame]) -> Iterator[str]:
+    def named(row: dict[str, object]) -> str:
+        return " ".join(filter(None, [str(row["workload"] or ""), f"{row['factor']}={row['level']}"]))
+
+    for row in records(tables["not_estimated"]):
+        yield f"{named(row)} has no estimate: {row['reason']}."
+    methods = set(tables["effects"].method[tables["effects"].low.isna()])
+    if "one block gives no interval" in methods:
+        yield "One block gives no interval, and so no verdict: run two or more."
+    if "no repeats, so no interval" in methods:
+        yield "Cells without repeats give no interval. --order 2 takes the higher interactions for noise."
+    flagged: dict[str, list[str]] = {}
+    for row in records(tables["outliers"]):
+        flagged.setdefault(named(row), []).append(str(row["block"]))
+    for name, blocks in flagged.items():
+        which = f"block {blocks[0]} lies" if len(blocks) == 1 else f"blocks {', '.join(blocks)} lie"
+        yield f"{name}: {which} far from the others. The estimate includes every block."
+
+
+def _of_controls(run: Run, tables: dict[str, pd.DataFrame]) -> Iterator[str]:
+    for row in records(tables["controls"]):
+        if row["passed"] is False:
+            what = "showed no effect where one belongs" if row["expected"] == "an effect" else "showed an effect"
+            yield f"The {_CONTROL_NAMES[str(row['control'])]} control failed: it {what} ({row['ratio']:.3f}×)."
+    for control in sorted(set(run.trials.role) - {"main"} - set(tables["controls"].control)):
+        yield f"The {_CONTROL_NAMES[control]} control has no sound pair of trials, so it checks nothing."
+    for row in records(tables["schedule_check"]):
+        if row["verdict"] == "differ":
+            yield (
+                f"{row['workload']} {row['factor']}={row['level']}: turns give {row['turns_ratio']:.3f}× and solo "
+                f"{row['solo_ratio']:.3f}×. Trust solo, and run with --schedule solo."
+            )
+
+
+def _of_trials(run: Run) -> Iterator[str]:
+    record = run._record
+    trials = run.trials[~run.trials.superseded]
+    yield from run._damaged
+    failed, contradicted = (trials.status == "failed").sum(), (trials.evidence == "contradicted").sum()
+    if failed:
+        yield f"{failed} of {len(trials)} trials failed, and are left out."
+    if contradicted:
+        yield f"{contradicted} of {len(trials)} trials are contradicted by their evidence, and are left out."
+    for name in (*record.design.factors, *record.design.fixed):
+        if count := int((trials.get(f"evidence.{name}", pd.Series()) == "unknown").sum()):
+            yield f"Nothing shows that {name} took effect in {count} trials: results that rest on them are `unknown`."
+    groups = trials[~trials.check].groupby("block").group.nunique()
+    if (whole := int((groups == len(record.groups)).sum())) < record.blocks:
+        yield f"The run is unfinished: {whole} of its {record.blocks} blocks are whole."
+    if added := trials.block[~trials.planned].nunique():
+        yield (
+            f"{added} blocks are unplanned: they were added after the first {record.design.blocks}. If the result "
+            "decided that, the error rates are higher than stated."
+        )
+    if late := int((trials.late_graphs > 0).sum()):
+        yield f"{late} trials compiled a graph inside a timed turn, and their times include it."
+    if skipping := int((trials.skipped_steps > 0.1 * trials.steps).sum()):
+        yield f"In {skipping} trials loss scaling skipped over a tenth of the timed steps, which then ran no optimizer."
+    for reason in trials.schedule_reason[~trials.check].dropna().unique():
+        yield f"A group ran solo, since {reason}"

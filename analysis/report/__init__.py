@@ -1,0 +1,1 @@
+"""One self-contained `report.html`, with its figures and tables beside it."""

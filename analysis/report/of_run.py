@@ -1,0 +1,110 @@
+"""The chapter that reports one run."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import pandas as pd
+
+from factorbench import workloads
+from factorbench.analysis import diagnostics, figures, views, words
+from factorbench.analysis.findings import Findings
+from factorbench.analysis.report.document import Chapter, Listing, Picture
+from factorbench.analysis.views import View, field
+from factorbench.store import folder
+from factorbench.store.reader import Run
+from factorbench.store.records import DESIGN_FILE
+
+_MOST_ROWS, _MOST_PANELS, _MOST_LOGS = 60, 18, 10
+
+
+def chapter(run: Run, found: Findings) -> Chapter:
+    pictures = {picture.key: picture for picture in _pictures(run, found)}
+    items: list[View | Picture | Listing] = []
+    for each in views.of(found):
+        items += [each, *([pictures[each.key]] if each.key in pictures else [])]
+    if "effects" in pictures:
+        items[:2] = items[1], items[0]
+    items += [*_evidence(run), _setup(run), *_listings(run)]
+    design = run._record.design
+    return Chapter(
+        design.name, found.source, design.question, found.notes, words.headline(found), found.warnings, items
+    )
+
+
+def _pictures(run: Run, found: Findings) -> Iterator[Picture]:
+    effects, controls = found.tables["effects"], found.tables["controls"]
+    if len(effects):
+        fewest, most = effects.n.min(), effects.n.max()
+        n = f"n = {most if fewest == most else f'{fewest} to {most}'} blocks"
+        bars = f"Bars are 95% t intervals over blocks; {n}. {found.source}."
+        cut = f" The first {_MOST_ROWS} of {len(effects)} are drawn." * (len(effects) > _MOST_ROWS)
+        unproven = " A question mark stands for unknown evidence." * bool((effects.evidence == "unknown").any())
+        forest = figures.forest_plot(effects[:_MOST_ROWS], found.study.margin, found.source)
+        yield Picture("effects", forest, f"Main effects on the time for a unit of work. {bars}{cut}{unproven}")
+        if len(controls):
+            yield Picture(
+                "controls", figures.forest_plot(controls, found.study.margin, found.source), f"Controls. {bars}"
+            )
+        if (panels := len(figures.interaction_panels(found.study))) and len(found.tables["interactions"]):
+            cut = f" The first {_MOST_PANELS} of {panels} panels are drawn." * (panels > _MOST_PANELS)
+            drawn = figures.draw_interactions(found.study, found.source, _MOST_PANELS)
+            yield Picture("interactions", drawn, f"Lines that are not parallel show an interaction. {bars}{cut}")
+        if len(found.tables["bandwidth"]):
+            drawn = figures.bandwidth_plot(found.tables["bandwidth"], found.source)
+            yield Picture("bandwidth", drawn, f"Measured against predicted cost of each rate limit. {bars}")
+    trials = run.trials[run.trials.included & (run.trials.role == "main") & ~run.trials.check]
+    if len(found.tables["variance"]):
+        logs = diagnostics.turn_logs(trials, run.turns, list(run._record.design.factors))
+        caption = f"Each turn's time, as a median over {trials.block.nunique()} blocks. Flat lines have settled."
+        yield Picture("variance", figures.turns_plot(logs, found.source), f"{caption} {found.source}.")
+
+
+def _evidence(run: Run) -> Iterator[View]:
+    design = run._record.design
+    counts: Counter[tuple[str, ...]] = Counter()
+    examples: dict[tuple[str, ...], str] = {}
+    for attempt in folder.counted(run._attempts).values():
+        for trial in attempt.trials:
+            for name, each in trial.evidence.items():
+                telling = name in design.factors or name in ("interconnect", "precision") and each.status == "verified"
+                if (telling and trial.role == "main") or each.status in ("contradicted", "unknown"):
+                    label = workloads.label(trial.cell.workload, trial.cell.framework)
+                    key = (name, label, trial.cell.levels[name], each.status)
+                    counts[key] += 1
+                    examples.setdefault(key, each.detail)
+    names = ["factor", "workload", "level", "evidence", "trials", "example"]
+    data = pd.DataFrame([(*key, counts[key], examples[key]) for key in sorted(counts)], columns=names)
+    if len(data):
+        explanation = "What was read back from the running program. A contradicted trial is left out of every estimate."
+        yield views.view("evidence", "Evidence", explanation, data, {name.capitalize(): field(name) for name in names})
+
+
+def _setup(run: Run) -> View:
+    record, trials = run._record, run.trials
+    design, machine, software = record.design, record.machine, record.software
+    inherited = {item for attempt in run._attempts for item in attempt.trials[0].inherited.items()}
+    facts = {
+        "Started": record.started,
+        "Hosts": ", ".join(sorted(set(trials.host))) or machine.name,
+        "System": machine.system,
+        "CPU": f"{machine.cpu}, {machine.processors} processors, {machine.memory_bytes / 2**30:.0f} GiB",
+        "GPUs": ", ".join(f"{gpu.index}: {gpu.name}" for gpu in machine.gpus),
+        "Driver": machine.driver,
+        "factorbench": f"{software.factorbench}, commit {software.commit or 'unknown'}",
+        **{name: ", ".join(map(" ".join, each.items())) for name, each in software.frameworks.items()},
+        "Fixed": ", ".join(map("=".join, design.fixed.items())),
+        "Scaling": design.scaling if "devices" in design.factors else None,
+        "Blocks": f"{design.blocks} planned, from seed {design.seed}; schedule {design.schedule}",
+        "Trials": f"{trials.included.sum()} included of {len(trials)}",
+        "Inherited variables": ", ".join(map("=".join, sorted(inherited))),
+    }
+    data = pd.DataFrame([each for each in facts.items() if each[1]], columns=["item", "value"])
+    return views.view("setup", "Set-up", "", data, {"Item": field("item"), "Value": field("value")})
+
+
+def _listings(run: Run) -> Iterator[Listing]:
+    failed = {each.error: each for attempt in run._attempts for each in attempt.trials if each.log_tail}
+    for trial in list(failed.values())[:_MOST_LOGS]:
+        yield Listing(f"The last lines of trial {trial.trial}", trial.log_tail or "")
+    if (run.path / DESIGN_FILE).is_file():
+        yield Listing("The design, as written", (run.path / DESIGN_FILE).read_text("utf-8", errors="replace"))

@@ -1,0 +1,57 @@
+"""Writes chapters into a folder."""
+
+import base64
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+import factorbench
+from factorbench.analysis.report import exports
+from factorbench.analysis.report.document import Chapter, Picture
+from factorbench.analysis.views import View
+from factorbench.errors import BadInput
+
+_MOST_ROWS = 300
+_NUMERIC = re.compile(r"[-−<]?\d[\d,.]*(e[-+]\d+)?%?|–")
+
+
+def write(chapters: Sequence[Chapter], out: Path) -> Path:
+    """Returns the path of `report.html`."""
+    try:
+        images = {}
+        for number, chapter in enumerate(chapters, 1):
+            prefix = f"{number}-" if len(chapters) > 1 else ""
+            for item in chapter.items:
+                if isinstance(item, Picture):
+                    png = exports.write_figure(item.figure, _made(out / "figures") / f"{prefix}{item.key}")
+                    images[id(item)] = base64.b64encode(png.read_bytes()).decode()
+                elif isinstance(item, View):
+                    path = _made(out / "tables") / f"{prefix}{item.key}.csv"
+                    exports.write_csv(item.data, path)
+                    path.with_suffix(".tex").write_text(exports.latex(item, chapter.source), "utf-8")
+        page = _template().render(
+            chapters=chapters,
+            image=lambda item: images[id(item)],
+            numeric=lambda column: all(map(_NUMERIC.fullmatch, column[:_MOST_ROWS])),
+            most_rows=_MOST_ROWS,
+            version=factorbench.__version__,
+        )
+        (_made(out) / "report.html").write_text(page, "utf-8")
+    except OSError as error:
+        raise BadInput(
+            f"{error.filename or out}: the report cannot be written ({error.strerror}); try --out"
+        ) from error
+    return out / "report.html"
+
+
+def _made(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _template() -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template("report.html.j2")

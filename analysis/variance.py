@@ -1,0 +1,120 @@
+"""Where the variance lies: among factors, blocks and noise, and between launches or within them."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from factorbench.analysis import experiment, terms
+from factorbench.analysis.experiment import Cells, Codes, Experiment, Floats, Options
+from factorbench.errors import BadInput, unknown
+from factorbench.store.reader import Run
+
+_MOST_COLUMNS = 128
+"""Beyond this, the interactions of most factors are left in the residual."""
+
+
+def anova(data: Run | pd.DataFrame, **options: Unpack[Options]) -> pd.DataFrame:
+    """Type II sums of squares of the log times, or of the response if `linear`, with each term's `share` of their sum.
+
+    A term that the blocks or the missing cells hide has no row. The F tests take all cells to be equally noisy, which
+    the intervals of `main_effects` do not.
+    """
+    return anova_of(experiment.of(data, **options))
+
+
+def anova_of(study: Experiment) -> pd.DataFrame:
+    rows = [row for cells in study.parts if len(cells.codes) > 1 for row in _anova(cells, study.order)]
+    return pd.DataFrame(rows, columns=["workload", "term", "df", "sum_of_squares", "F", "p", "share"])
+
+
+def _anova(cells: Cells, order: int | None) -> Iterator[tuple[object, ...]]:
+    if order is None:
+        order = 1
+        while order < len(cells.factors) and (
+            sum(terms.width(cells, term) for term in terms.up_to(cells, order + 1)) <= _MOST_COLUMNS
+        ):
+            order += 1
+    y = cells.y - cells.y[0]
+    columns = {term: terms.columns(cells, term)[cells.cell] for term in terms.up_to(cells, order)}
+
+    def fit(kept: Sequence[terms.Term], block: Codes | None = cells.block) -> tuple[float, int]:
+        return _residual(y, [columns[term] for term in kept], block)
+
+    lines: dict[str, tuple[float, int]] = {}
+    visible = []
+    for term in columns:
+        others = [other for other in columns if not set(term) <= set(other)]
+        (without, more), (with_it, fewer) = fit(others), fit([*others, term])
+        if more > fewer:
+            lines[":".join(cells.factors[factor] for factor in term)] = (max(0, without - with_it), more - fewer)
+        if more > fewer or len(term) == 1:
+            visible.append(term)
+    residual, freedom = fit(list(columns))
+    residual = residual if freedom else 0.0
+    if len(cells.blocks) > 1:
+        (without, more), (with_it, fewer) = fit(visible, None), fit(visible)
+        lines = {"block": (max(0, without - with_it), more - fewer), **lines} if more > fewer else lines
+    total = residual + sum(squares for squares, _ in lines.values()) or math.nan
+    for name, (squares, df) in lines.items():
+        f = squares / df / (residual / freedom) if residual > 1e-24 * total else math.nan
+        yield cells.workload, name, df, squares, f, float(special.fdtrc(df, freedom, f)), squares / total
+    yield cells.workload, "residual", freedom, residual, math.nan, math.nan, residual / total
+
+
+def _residual(y: Floats, columns: Sequence[Floats], block: Codes | None) -> tuple[float, int]:
+    """The residual sum of squares and degrees of freedom."""
+    from statsmodels.regression.linear_model import OLS
+
+    y = terms.within(y, block)
+    freedom = len(y) - (1 if block is None else int(block.max()) + 1)
+    if not columns:
+        return float(y @ y), freedom
+    # Aliased columns are reduced to a basis first: a pseudo-inverse would take their rounding errors for rank.
+    basis, sizes, _ = np.linalg.svd(terms.within(np.hstack(columns), block), full_matrices=False)
+    basis = basis[:, sizes > 1e-8]
+    if not basis.shape[1]:
+        return float(y @ y), freedom
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return float(OLS(y, basis, hasconst=False).fit().ssr), freedom - basis.shape[1]
+
+
+def variance_components(table: pd.DataFrame, response: str, nesting: Sequence[str]) -> pd.DataFrame:
+    """The variance that each level of repetition adds, by Kalibera and Jones's method.
+
+    `nesting` names the levels from the outermost in, such as `["build", "launch"]`; the rows are the innermost. A
+    negative `variance` says that its level adds nothing that these data can show.
+    """
+    for name in (response, *nesting):
+        if name not in table:
+            raise BadInput(unknown("column", name, map(str, table.columns)))
+    means, keys = table[[*nesting, response]].dropna(), list(nesting)
+    rows, inherited = [], 0.0
+    for level in ["within", *reversed(nesting)]:
+        groups = means.groupby(keys or np.zeros(len(means)))[response]
+        sizes = groups.size()
+        freedom = int((sizes - 1).sum())
+        spread = float((groups.var() * (sizes - 1)).sum()) / freedom if freedom else math.nan
+        rows.append((level, float(sizes.mean()), spread, spread - inherited))
+        inherited = spread * float((1 / sizes).mean())
+        if keys:
+            means, keys = groups.mean().reset_index(), keys[:-1]
+    return pd.DataFrame(rows, columns=["level", "repeats", "variance_of_means", "variance"])
+
+
+def between_and_within(rows: pd.DataFrame) -> pd.DataFrame:
+    """For each `workload`: how `y` varies between the `launch`es of a `cell`, and within one, pooled over cells."""
+    found = []
+    for workload, own in rows.groupby("workload", sort=False, dropna=False):
+        within, between, _ = variance_components(own, "y", ["cell", "launch"]).variance
+        if not math.isnan(within + between):
+            between = max(0, between)
+            share = between / (between + within) if between + within else math.nan
+            found.append((workload, between, within, math.sqrt(between), math.sqrt(within), share))
+    names = ["between_variance", "within_variance", "between_sd", "within_sd", "between_share"]
+    return pd.DataFrame(found, columns=["workload", *names])

@@ -1,0 +1,79 @@
+"""From estimates to one of four verdicts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from factorbench.analysis.intervals import ALPHA, Estimate
+
+_POWER = 0.8
+_MOST_BLOCKS = 10_000
+
+
+@dataclass(frozen=True)
+class Verdict:
+    word: str
+    p: float
+    p_adjusted: float
+    p_equivalent: float
+    """Of the two one-sided tests, adjusted."""
+    blocks_needed: int | None
+
+
+def decide(estimates: Sequence[Estimate], margins: Sequence[float], slower_is: int = 1) -> list[Verdict]:
+    """For one family of contrasts. Each kind of test is corrected by Holm's method over those that can be tested."""
+    differs = [min(1, 2 * _beyond(abs(each.value), each)) if _testable(each) else math.nan for each in estimates]
+    same = [_beyond(margin - abs(each.value), each) for each, margin in zip(estimates, margins, strict=True)]
+    family = sum(map(_testable, estimates))
+    found = []
+    for each, margin, p, adjusted, p_same in zip(estimates, margins, differs, holm(differs), holm(same), strict=True):
+        needed = None
+        if p_same < ALPHA:
+            word = "equivalent"
+        elif adjusted < ALPHA:
+            word = "slower" if each.value * slower_is > 0 else "faster"
+        else:
+            word, needed = "inconclusive", _blocks_needed(each, margin, family)
+        found.append(Verdict(word, p, adjusted, p_same, needed))
+    return found
+
+
+def _testable(estimate: Estimate) -> bool:
+    return not math.isnan(estimate.error)
+
+
+def _beyond(distance: float, estimate: Estimate) -> float:
+    """The chance of an error of more than `distance` in one direction."""
+    if estimate.error < 1e-12 * max(abs(distance), 1e-3):
+        return 0.0 if distance > 1e-12 else 1.0
+    return float(special.stdtr(estimate.freedom, -distance / estimate.error))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    from statsmodels.stats.multitest import multipletests
+
+    adjusted = np.array(p_values, float)
+    if (tested := ~np.isnan(adjusted)).any():
+        adjusted[tested] = multipletests(adjusted[tested], method="holm")[1]
+    return [float(p) for p in adjusted]
+
+
+def _blocks_needed(estimate: Estimate, margin: float, family: int) -> int | None:
+    """For a new run to reach either verdict four times in five, if this run's effect and spread are the true ones."""
+    if not _testable(estimate):
+        return None
+    blocks = np.arange(max(2, estimate.n + 1), _MOST_BLOCKS + 1)
+    blocks = blocks[(blocks <= 100) | (blocks % 10 == 0)]
+    error, size = estimate.error * np.sqrt(estimate.n / blocks), abs(estimate.value)
+
+    def quantile(chance: float) -> np.ndarray:
+        return np.asarray(special.stdtrit(blocks - 1, chance))
+
+    detected = size / error >= quantile(1 - ALPHA / 2 / family) + quantile(_POWER)
+    critical = quantile(1 - ALPHA / family)
+    inside = sum(special.stdtr(blocks - 1, (margin + side * size) / error - critical) for side in (-1, 1)) - 1
+    enough = blocks[detected | (inside >= _POWER)]
+    return int(enough[0]) if len(enough) else None

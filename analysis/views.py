@@ -1,0 +1,198 @@
+"""Each table of the findings, with its title, its explanation, and its columns as text."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.words import NONE, Row, number, p_value, ratio, span
+
+Columns = Mapping[str, Callable[[Row], object]]
+
+
+@dataclass(frozen=True)
+class View:
+    key: str
+    title: str
+    explanation: str
+    shown: pd.DataFrame
+    """Text, for people."""
+    data: pd.DataFrame
+
+
+def view(key: str, title: str, explanation: str, data: pd.DataFrame, columns: Columns) -> View:
+    rows = [{name: show(row) for name, show in columns.items()} for row in records(data)]
+    shown = pd.DataFrame(
+        [{name: NONE if each in (None, "") else str(each) for name, each in row.items()} for row in rows]
+    )
+    return View(key, title, explanation, shown.loc[:, (shown != NONE).any()], data)
+
+
+def field(name: str) -> Callable[[Row], object]:
+    return lambda row: row.get(name)
+
+
+def scaled(name: str, by: float = 1) -> Callable[[Row], object]:
+    return lambda row: None if row[name] is None else number(row[name] * by)
+
+
+def percent(name: str) -> Callable[[Row], object]:
+    return lambda row: None if row[name] is None else f"{row[name]:.1%}"
+
+
+def with_span(name: str, low: str, high: str, by: float = 1) -> Callable[[Row], object]:
+    def show(row: Row) -> str | None:
+        if row[name] is None:
+            return None
+        return number(row[name] * by) + ("" if row[low] is None else f" ({span(row[low] * by, row[high] * by)})")
+
+    return show
+
+
+def _change(row: Row) -> str:
+    return f"{row['factor']}: {row['level']} vs {row['baseline']}"
+
+
+WORKLOAD: Columns = {"Workload": field("workload")}
+_NAMED: Columns = {**WORKLOAD, "Change": _change}
+_ESTIMATE: Columns = {
+    "Ratio": lambda row: ratio(row.get("ratio")),
+    "Difference": lambda row: number(row.get("difference"), 4),
+    "95% interval": lambda row: span(row["low"], row["high"], "ratio" in row),
+    "n": field("n"),
+}
+_JUDGED: Columns = {
+    **_ESTIMATE,
+    "p (Holm)": lambda row: p_value(row["p_adjusted"]),
+    "Verdict": field("verdict"),
+    "Evidence": field("evidence"),
+}
+
+
+def of(found: Findings) -> Iterator[View]:
+    """Those that have rows."""
+    for key, (title, explanation, columns) in _catalogue(found).items():
+        if key in found.tables and len(found.tables[key]):
+            yield view(key, title, explanation, found.tables[key], columns)
+
+
+def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
+    linear = found.study.linear
+    factors = {name: field(name) for cells in found.study.parts[:1] for name in cells.factors}
+    meaning = "The level less the baseline." if linear else "The level's time over the baseline's: above 1 is slower."
+    spread = (lambda name: scaled(name)) if linear else percent
+    return {
+        "effects": (
+            "Main effects",
+            f"{meaning} Intervals are not adjusted; verdicts are, by Holm's method.",
+            {**_NAMED, **_JUDGED, "Averaged over": field("over")},
+        ),
+        "controls": (
+            "Controls",
+            "A twin of the baseline and a single device should show no effect, and a bare all-reduce a large one.",
+            {"Control": field("control"), **_NAMED, **_ESTIMATE, "Expected": field("expected")}
+            | {"Outcome": lambda row: {True: "passed", False: "FAILED", None: "undecided"}[row["passed"]]},
+        ),
+        "interactions": (
+            "Interactions",
+            "The effect of one change when the other is made too, against its effect alone. `slower` means that the two "
+            "together take longer than their separate effects predict.",
+            {**_NAMED, "With": lambda row: f"{row['other_factor']}: {row['other_level']} vs {row['other_baseline']}"}
+            | dict(_JUDGED),
+        ),
+        "simple_effects": (
+            "Simple effects",
+            "Each effect at one level of another factor.",
+            {**_NAMED, "At": lambda row: f"{row['given_factor']}={row['given_level']}", **_JUDGED},
+        ),
+        "schedule_check": (
+            "Turns against solo",
+            "Each main effect as the turns gave it, over the same from blocks that ran one arm at a time.",
+            {**_NAMED, "Turns": lambda row: ratio(row["turns_ratio"]), "Solo": lambda row: ratio(row["solo_ratio"])}
+            | {**_ESTIMATE, "Within 3%": field("verdict")},
+        ),
+        "compilation": (
+            "Compile time",
+            "The time that compiling adds to the first two steps, from a cold cache, and the steps that repay it. "
+            "95% intervals in brackets.",
+            {
+                **WORKLOAD,
+                "Compiler": field("level"),
+                "At": field("cell"),
+                "Compiling, s": with_span("compile_seconds", "compile_low", "compile_high"),
+                "Saved in a step, ms": with_span("saved_step_seconds", "saved_low", "saved_high", 1000),
+                "Steps to repay": lambda row: (
+                    with_span("repay_steps", "repay_low", "repay_high")(row)
+                    or ("never" if (row["saved_high"] or 0) < 0 else "no saving shown")
+                ),
+            },
+        ),
+        "bandwidth": (
+            "Added time against bytes ÷ rate",
+            "What each rate limit adds to a step, beside the time that a ring all-reduce needs at that rate. Overlap "
+            "with the backward pass can hide part of it.",
+            {
+                **WORKLOAD,
+                "Link": lambda row: f"{row['level']} vs {row['baseline']}",
+                "At": field("cell"),
+                "Sent, MB": scaled("sent_bytes", 1e-6),
+                "Predicted, ms": scaled("predicted_seconds", 1000),
+                "Measured, ms": with_span("added_seconds", "low", "high", 1000),
+                "Measured ÷ predicted": lambda row: ratio(row["measured_over_predicted"]),
+            },
+        ),
+        "anova": (
+            "Analysis of variance",
+            f"Type II sums of squares of {'the response' if linear else 'the logs'}.",
+            {**WORKLOAD, "Term": field("term"), "df": field("df")}
+            | {"Sum of squares": lambda row: number(row["sum_of_squares"], 4), "F": lambda row: number(row["F"], 4)}
+            | {"p": lambda row: p_value(row["p"]), "Share": percent("share")},
+        ),
+        "variance": (
+            "Variance between launches and within",
+            "Standard deviations between one cell's launches (in a table, its blocks), the machine's drift included, and "
+            "within one. Longer trials shrink only the second.",
+            {**WORKLOAD, "Between": spread("between_sd"), "Within": spread("within_sd")}
+            | {"Share between": percent("between_share")},
+        ),
+        "outliers": (
+            "Outlying blocks",
+            "Blocks that the generalized ESD test flags at 5%. Every estimate includes them.",
+            {
+                **_NAMED,
+                "Block": field("block"),
+                "Its value": scaled("value"),
+                "The others' mean": scaled("other_blocks"),
+            },
+        ),
+        "cells": (
+            "Cells",
+            "Means over included trials. Set-up and the first two steps are outside every estimate.",
+            {**WORKLOAD, **factors, "n": field("n"), "Step, ms": scaled("step_seconds", 1000)}
+            | {"Throughput": lambda row: f"{number(row['units_per_second'])} {row['unit']}/s"}
+            | {"Batch": lambda row: f"{row['global_batch'] // row['device_batch']} × {row['device_batch']:,}"}
+            | {"Learning rate": scaled("learning_rate"), "Gradients, MB": scaled("gradient_bytes", 1e-6)}
+            | {"Set-up, s": scaled("setup_seconds"), "First steps, s": scaled("first_steps_seconds")}
+            | {
+                "Skipped steps": lambda row: (
+                    row["skipped_steps"] and f"{row['skipped_steps']} of {row['steps']}" or None
+                )
+            },
+        ),
+        "not_estimated": ("Effects without an estimate", "", {**_NAMED, "Reason": field("reason")}),
+        "skipped": (
+            "Cells that could not run here",
+            "",
+            {
+                **WORKLOAD,
+                "Cell": lambda row: ", ".join(map("=".join, row["levels"].items())),
+                "Reason": field("reason"),
+            },
+        ),
+        "excluded": (
+            "Trials left out",
+            "They stay in the run folder.",
+            {"Trial": field("trial"), **WORKLOAD, **factors, "Reason": field("excluded_because")},
+        ),
+    }

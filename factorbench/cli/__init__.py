@@ -1,0 +1,57 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` and `plan` start fast."""
+
+import signal
+import sys
+from types import FrameType
+
+import typer
+
+import factorbench
+from factorbench.cli import analysing, planning, running
+from factorbench.errors import BadInput, RunFailed
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("list")(planning.list_all)
+app.command()(planning.plan)
+app.command()(running.run)
+app.command()(analysing.effects)
+app.command()(analysing.report)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"factorbench {factorbench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(version: bool = typer.Option(False, "--version", callback=_show_version, help="Show the version.")) -> None:
+    """Controlled experiments on what one change does to training time.
+
+    Exit status: 0 success, 1 a run or check that failed, 2 bad input.
+    """
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Under nohup a hang-up must stay ignored.
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="factorbench")
+    except (BadInput, RunFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,0 +1,116 @@
+"""`effects` and `report`."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from factorbench.cli import output
+from factorbench.cli.output import Json
+from factorbench.errors import BadInput
+
+if TYPE_CHECKING:
+    from factorbench.analysis.experiment import Options
+    from factorbench.analysis.findings import Findings
+
+REPORT = "report"
+_MOST_ROWS = 200
+
+
+def _column(text: str) -> typer.models.OptionInfo:
+    found: typer.models.OptionInfo = typer.Option(metavar="COL", help=text)
+    return found
+
+
+def effects(
+    source: Annotated[Path, typer.Argument(metavar="RUN|TABLE", help="A run folder, or a CSV, TSV or xlsx file.")],
+    response: Annotated[str | None, _column("A table's measured column.")] = None,
+    factors: Annotated[list[str] | None, typer.Option(metavar="A,B", help="A table's factor columns.")] = None,
+    block: Annotated[str | None, _column("Rows that share this were measured together.")] = None,
+    by: Annotated[str | None, _column("Analyse each of this column's values apart.")] = None,
+    baseline: Annotated[list[str] | None, typer.Option(metavar="A=LEVEL", help="In place of the first level.")] = None,
+    higher_is_better: Annotated[
+        bool, typer.Option("--higher-is-better", help="The response is a throughput. Above 1 is still slower.")
+    ] = False,
+    linear: Annotated[bool, typer.Option("--linear", help="Give a difference in place of a ratio.")] = False,
+    margin: Annotated[str | None, typer.Option(metavar="2%", help="Effects within this are equivalent.")] = None,
+    order: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take higher interactions for noise.")] = None,
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="A table's decimal mark, if in doubt.")] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet, if several fit.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Estimate each factor's effect, with its interval and verdict."""
+    from factorbench.analysis import findings
+    from factorbench.design import values
+    from factorbench.readers import table
+    from factorbench.store.reader import Run
+
+    if not source.exists():
+        raise BadInput(f"{source}: no such run folder or table")
+    names = _split(factors)
+    options: Options = {"linear": linear, "order": order, "baselines": _baselines(_split(baseline), names)}
+    if margin is not None:
+        options["margin"] = output.option("--margin", margin, values.margin)
+    if source.is_dir():
+        if any((response, factors, block, by, higher_is_better, decimal, sheet)):
+            raise BadInput(
+                f"{source}: a run knows its own columns; it takes only --baseline, --linear, --margin, --order"
+            )
+        found = findings.of_run(Run(source), **options)
+    else:
+        if not response or not names:
+            raise BadInput(f"{source}: a table needs --response COL and --factors A,B")
+        if decimal not in (None, ".", ","):
+            raise BadInput(f"--decimal: expected . or , and not {decimal!r}")
+        read = table.read(source, [*names, *filter(None, [block, by])], [response], decimal, sheet)
+        options |= {"response": response, "factors": names, "block": block, "by": by}
+        options["higher_is_better"] = higher_is_better
+        found = findings.of_table(read.frame, source.name, read.warnings, **options)
+        if not found.main:
+            raise BadInput(f"{source}: nothing to compare, since no factor has two levels")
+    output.warn(found.warnings)
+    if as_json:
+        output.print_json(found.as_json())
+    else:
+        show(found)
+
+
+def _split(lists: list[str] | None) -> list[str]:
+    return [part.strip() for each in lists or [] for part in each.split(",") if part.strip()]
+
+
+def _baselines(pairs: list[str], factors: list[str]) -> dict[str, object]:
+    spelled = {name.casefold(): name for name in factors}
+    found: dict[str, object] = {}
+    for pair in pairs:
+        name, equals, level = pair.partition("=")
+        if not equals and len(factors) != 1:
+            raise BadInput(f"--baseline: expected FACTOR=LEVEL, not {pair!r}")
+        found[spelled.get(name.casefold(), name) if equals else factors[0]] = level if equals else pair
+    return found
+
+
+def show(found: "Findings", only: Collection[str] | None = None) -> None:
+    from factorbench.analysis import views, words
+
+    print(f"{found.source}.", *found.notes)
+    for view in views.of(found):
+        if only is None or view.key in only:
+            cut = f" (the first {_MOST_ROWS} rows; --json gives all)" * (len(view.shown) > _MOST_ROWS)
+            output.print_table(view.title + cut, list(view.shown), view.shown[:_MOST_ROWS].itertuples(index=False))
+    print("", *words.headline(found)[:_MOST_ROWS], sep="\n")
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="RUN/report, or ./report for several runs.")] = None,
+) -> None:
+    """Write one self-contained report.html, with figures (PDF, PNG) and tables (CSV, LaTeX) beside it."""
+    from factorbench.analysis import findings
+    from factorbench.analysis.report import of_run, write
+    from factorbench.store.reader import Run
+
+    chapters = [of_run.chapter(run, findings.of_run(run)) for run in list(map(Run, runs))]
+    output.warn(warning for chapter in chapters for warning in chapter.warnings)
+    print(write.write(chapters, out or (runs[0] / REPORT if len(runs) == 1 else Path(REPORT))).absolute())

@@ -1,0 +1,176 @@
+"""`list` and `plan`."""
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from factorbench.cli import output
+from factorbench.cli.output import Json
+from factorbench.errors import BadInput, RunFailed
+
+if TYPE_CHECKING:
+    from factorbench.design.parse import DesignFile
+    from factorbench.design.plan import Entry, Plan
+
+DesignName = Annotated[str, typer.Argument(metavar="DESIGN", help="A YAML file, or the name of a bundled design.")]
+Blocks = Annotated[int | None, typer.Option(min=1, metavar="N", help="In place of the design's.")]
+Schedule = Annotated[str | None, typer.Option(metavar="turns|solo", help="In place of the design's.")]
+Platform = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="CUDA where there are the GPUs, unless given.")]
+_BLOCKS_SHOWN = 3
+
+
+def make_plan(name: str, blocks: int | None, schedule: str | None, platform: str | None) -> tuple["DesignFile", "Plan"]:
+    from factorbench.design import fitting, parse, plan
+    from factorbench.hardware.host import this_host
+
+    changes: dict[str, object] = {"blocks": blocks} if blocks else {}
+    if schedule is not None:
+        changes["schedule"] = output.option("--schedule", schedule, parse.schedule_of)
+    if platform is not None:
+        platform = output.option("--platform", platform, parse.platform_of)
+    file, host = parse.read(name), this_host()
+    file = dataclasses.replace(file, forms={on: form.model_copy(update=changes) for on, form in file.forms.items()})
+    fit = fitting.fit(file, host, os.environ, platform)
+    parse.check_size(fit.design, "--blocks")
+    return file, plan.make(fit, host)
+
+
+def cell_name(entry: "Entry", made: "Plan") -> str:
+    levels = ", ".join(f"{name}={entry.cell.levels[name]}" for name in made.design.factors)
+    return f"{levels} (twin)" if entry.role == "twin" else levels or "as fixed"
+
+
+def plan(
+    design: DesignName,
+    blocks: Blocks = None,
+    schedule: Schedule = None,
+    platform: Platform = None,
+    as_json: Json = False,
+) -> None:
+    """Show a design's cells, their order, and what cannot run here. Trains nothing."""
+    from factorbench.design import warnings
+
+    made = make_plan(design, blocks, schedule, platform)[1]
+    resolved, order = made.design, list(made.blocks())
+    trials = sum(len(group.entries) for block in order for group in block)
+    cautions = warnings.about(made, os.environ)
+    output.warn(cautions)
+    if as_json:
+        return output.print_json(_as_json(made, trials) | {"warnings": cautions})
+
+    print(*made.notes, sep="\n", end="\n" * bool(made.notes))
+    checks = f" and {len(order) - resolved.blocks} solo as a check" * (len(order) > resolved.blocks)
+    print(
+        f"{resolved.name} on {resolved.platform}: {resolved.blocks} blocks in {resolved.schedule}{checks}, {trials} trials"
+    )
+    print("Fixed: " + ", ".join(map("=".join, resolved.fixed.items())))
+    for gpu in made.gpus:
+        print(f"GPU {gpu.index}: {gpu.name} ({gpu.uuid})")
+    if made.entries:
+        rows = [
+            (
+                each.workload,
+                cell_name(each, made),
+                each.role,
+                f"{each.cell.devices} × {each.cell.batch:,}",
+                each.cell.threads,
+            )
+            for each in made.entries
+        ]
+        output.print_table("Cells", ("Workload", "Levels", "Role", "Devices × batch", "Threads"), rows)
+        steps = [
+            (
+                f"{group.block}{' (solo)' * group.check}",
+                group.name,
+                "; ".join(cell_name(each, made) for each in group.entries),
+            )
+            for block in order[:_BLOCKS_SHOWN]
+            for group in block
+        ]
+        title = "Order" + f" of the first {_BLOCKS_SHOWN} blocks (--json gives all)" * (len(order) > _BLOCKS_SHOWN)
+        output.print_table(title, ("Block", "Group", "Arms"), steps)
+    if made.skipped:
+        lost = [(each.workload, ", ".join(map("=".join, each.levels.items())), each.reason) for each in made.skipped]
+        output.print_table("Cannot run here", ("Workload", "Levels", "Reason"), lost)
+    return None
+
+
+def _as_json(made: "Plan", trials: int) -> dict[str, object]:
+    from factorbench import workloads
+    from factorbench.workloads.contract import Setting
+
+    design = made.design
+    numbers = {id(entry): number for number, entry in enumerate(made.entries)}
+
+    def described(entry: "Entry") -> dict[str, object]:
+        cell = entry.cell
+        stated = workloads.spec(cell.workload).hyperparameters(Setting(cell.levels["size"], cell.batch, cell.devices))
+        return {
+            **{"workload": entry.workload, "role": entry.role, "levels": dict(cell.levels)},
+            **{"device_batch": cell.batch, "global_batch": cell.batch * cell.devices},
+            **{"learning_rate": stated.get("learning_rate"), "threads": cell.threads, "cores": cell.cores},
+        }
+
+    return {
+        **{"name": design.name, "platform": design.platform, "blocks": design.blocks, "schedule": design.schedule},
+        **{"factors": design.factors, "fixed": design.fixed, "trials": trials, "notes": made.notes},
+        "frameworks": sorted({workload.framework for workload in design.workloads}),
+        "gpus": [{"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name} for gpu in made.gpus],
+        "cells": list(map(described, made.entries)),
+        "skipped": [dataclasses.asdict(each) for each in made.skipped],
+        "order": [
+            {"block": group.block, "group": group.name, "schedule": group.schedule}
+            | {"cells": [numbers[id(entry)] for entry in group.entries]}
+            for block in made.blocks()
+            for group in block
+        ],
+    }
+
+
+def list_all(as_json: Json = False) -> None:
+    """Show the workloads, the factors and the bundled designs, and what can run on this host."""
+    from factorbench import workloads
+    from factorbench.design import factors, fitting, parse, plan
+    from factorbench.hardware.host import this_host
+
+    host = this_host()
+    designs = []
+    for name in parse.bundled():
+        file = parse.read(name)
+        try:
+            made = plan.make(fitting.fit(file, host, os.environ), host)
+            cells = sum(entry.role == "main" for entry in made.entries)
+            here = f"{cells} of {cells + len(made.skipped)} cells, on {made.design.platform}"
+        except (BadInput, RunFailed) as error:
+            here = str(error)
+        designs.append({"name": name, "question": next(iter(file.forms.values())).question, "here": here})
+    specs = {name: workloads.spec(name) for name in workloads.NAMES}
+    known = [*factors.BUILT_IN.values(), factors.named("env.NAME")]
+    gpus, installed = [gpu.name for gpu in host.inventory.gpus], sorted(host.interpreters)
+    processors = sum(map(len, host.cores))
+    if as_json:
+        listed = [
+            {"name": name, "frameworks": spec.frameworks, "title": spec.title, "unit": spec.unit, "batch": spec.batch}
+            for name, spec in specs.items()
+        ]
+        return output.print_json(
+            {
+                "workloads": listed,
+                "factors": [{"name": each.name, "levels": each.levels, "summary": each.summary} for each in known],
+                "designs": designs,
+                "host": {"cpu": host.cpu, "processors": processors, "gpus": gpus, "frameworks": installed},
+            }
+        )
+    print(f"This host: {host.cpu}, {processors} processors, {', '.join(gpus) or 'no GPU'}")
+    rows = [
+        (name, spec.title, ", ".join(each + " (not installed)" * (each not in installed) for each in spec.frameworks))
+        for name, spec in specs.items()
+    ]
+    output.print_table("Workloads", ("Name", "Model", "Frameworks"), rows)
+    output.print_table(
+        "Factors", ("Name", "Levels", "Meaning"), [(f.name, ", ".join(f.levels), f.summary) for f in known]
+    )
+    output.print_table("Designs", ("Name", "Question", "Runs here"), [list(each.values()) for each in designs])
+    return None

@@ -1,0 +1,150 @@
+"""Anyone's table, read for the columns that they name. The header is the first row that has them all."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from factorbench.errors import BadInput, unknown
+from factorbench.readers import grid, numbers
+from factorbench.readers.grid import Grid
+
+_SUMMARY = re.compile(r"(grand |sub-?)?totals?\b|(sum|summe|gesamt|mean|average|avg|median)\W*$", re.IGNORECASE)
+_HEADER_WITHIN = 200
+
+
+@dataclass(frozen=True)
+class Table:
+    frame: pd.DataFrame
+    """Under the names that were asked for, and indexed by each row's place in the file."""
+    warnings: list[str]
+
+
+def read(
+    path: Path, labels: Sequence[str], values: Sequence[str], decimal: str | None = None, sheet: str | None = None
+) -> Table:
+    """`labels` are columns of names, and `values` of numbers. A row whose number is missing is left out, and told of."""
+    wanted = [*labels, *values]
+    found, start = _find_header(path, wanted, sheet)
+    header_place, header = found.rows[start]
+    columns = {name: _column(name, header, header_place) for name in wanted}
+    if len(set(columns.values())) < len(wanted):
+        raise BadInput(f"{path}: a column is named twice among {', '.join(wanted)}")
+
+    kept: dict[str, dict[str, str]] = {}
+    ignored, missing = [], []
+    for place, row in found.rows[start + 1 :]:
+        cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
+        if all(folded(cells[name]) == folded(name) for name in wanted):
+            continue
+        if _is_remark(row, cells, labels, values):
+            ignored.append(place)
+            continue
+        _check_shape(place, row, header, cells, labels, max(columns.values()))
+        if any(cells[name].casefold() in numbers.MISSING for name in values):
+            missing.append(place)
+        else:
+            kept[place] = cells
+    if found.fault:
+        raise BadInput(found.fault)
+    if not kept:
+        raise BadInput(f"{header_place}: no row below this header has a value for {', '.join(values)}")
+
+    frame = pd.DataFrame(index=pd.Index(list(kept), name="place"))
+    mark = "."
+    for name in values:
+        cells = {place: row[name] for place, row in kept.items()}
+        frame[name], mark = numbers.parse(cells, name, found.usual_decimal, decimal)
+    for name in labels:
+        frame[name] = _one_spelling([row[name] for row in kept.values()], mark)
+    notices = [_notice(ignored, "a note or a total, and not read"), _notice(missing, "no value, and left out")]
+    return Table(frame[wanted], [notice for notice in notices if notice])
+
+
+def folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip("# ")
+
+
+def _find_header(path: Path, wanted: Sequence[str], sheet: str | None) -> tuple[Grid, int]:
+    names = {folded(name) for name in wanted}
+    matches: list[tuple[Grid, int]] = []
+    nearest: tuple[tuple[int, int], str, list[str]] = ((0, 0), str(path), [])
+    sheets = []
+    for each in grid.readings(path):
+        sheets += [each.name] if each.name else []
+        if sheet is not None and folded(each.name) != folded(sheet):
+            continue
+        for at, (place, row) in enumerate(each.rows[:_HEADER_WITHIN]):
+            have = names & {folded(cell) for cell in row}
+            if have == names:
+                matches.append((each, at))
+                break
+            words = sum(bool(re.match(r"[^\W\d]", cell)) for cell in row)
+            nearest = max(nearest, ((len(have), words), place, row), key=lambda candidate: candidate[0])
+        if matches and not each.name:
+            break
+    if sheet is not None and folded(sheet) not in map(folded, sheets):
+        raise BadInput(f"{path}: {unknown('sheet', sheet, sheets) if sheets else 'only a workbook has sheets'}")
+    if len(matches) > 1:
+        raise BadInput(f"{path}: sheets {', '.join(each.name for each, _ in matches)} all fit; choose with --sheet")
+    if matches:
+        return matches[0]
+    _, place, row = nearest
+    if not row:
+        raise BadInput(f"{path}: no row names the columns {', '.join(wanted)}")
+    absent = next(name for name in wanted if folded(name) not in map(folded, row))
+    raise BadInput(f"{place}: {unknown('column', absent, [cell[:60] for cell in row[:40] if cell])}")
+
+
+def _column(name: str, header: Sequence[str], place: str) -> int:
+    exact = [at for at, cell in enumerate(header) if cell == name]
+    found = exact or [at for at, cell in enumerate(header) if folded(cell) == folded(name)]
+    if len(found) > 1:
+        raise BadInput(f"{place}: {len(found)} columns are named {name!r}; rename all but one")
+    return found[0]
+
+
+def _is_remark(row: Sequence[str], cells: dict[str, str], labels: Sequence[str], values: Sequence[str]) -> bool:
+    filled = [cell for cell in row if cell]
+    if all(cells[name] for name in labels) and all(re.search(r"\d", cells[name]) for name in values):
+        return row[0].startswith("# ") or any(folded(cells[name]) in ("total", "grand total") for name in labels)
+    if filled[0].startswith("#") or any(_SUMMARY.match(cell) for cell in filled):
+        return True
+    # A line of prose, which its commas may have cut into cells.
+    return not any(re.search(r"\d", cells[name]) for name in values) and len(filled) == 1 and len(cells) > 1
+
+
+def _check_shape(
+    place: str, row: Sequence[str], header: Sequence[str], cells: dict[str, str], labels: Sequence[str], last: int
+) -> None:
+    if any(row[len(header) :]):
+        hint = "quote a value that holds the delimiter, such as a decimal comma"
+        raise BadInput(f"{place}: {len(row)} cells under a header of {len(header)}; {hint}")
+    if len(row) <= last:
+        raise BadInput(f"{place}: only {len(row)} cells under a header of {len(header)}; is the file cut short?")
+    if any("\n" in cell for cell in cells.values()):
+        raise BadInput(f"{place}: a cell runs over several lines; is a quotation mark left open?")
+    for name in labels:
+        if not cells[name]:
+            raise BadInput(f"{place}: {name} is empty; fill it in, or remove the row")
+
+
+def _one_spelling(cells: Sequence[str], decimal: str) -> list[str]:
+    """`Host` and `host` are one level, and so are `2` and `2.0`. The first spelling stands for all."""
+    first: dict[str, str] = {}
+    spelled = {}
+    for cell in dict.fromkeys(cells):
+        text = " ".join(unicodedata.normalize("NFC", cell).replace("−", "-").split())
+        text = text.replace(",", ".") if decimal == "," and re.fullmatch(r"-?\d+,\d+", text) else text
+        # Only a whole number is compared as one: 2.1 and 2.10 may be versions.
+        text = re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+        spelled[cell] = first.setdefault(text.casefold(), text)
+    return [spelled[cell] for cell in cells]
+
+
+def _notice(places: Sequence[str], what: str) -> str | None:
+    more = f" (and {len(places) - 1} more rows)" if len(places) > 1 else ""
+    return f"{places[0]}: {what}{more}" if places else None
