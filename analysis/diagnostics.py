@@ -60,10 +60,10 @@ def unsettled(logs: pd.DataFrame) -> Iterator[str]:
     third = last // 3
     early = logs[logs.turn <= third].groupby(["workload", "cell", "launch"]).y.median()
     late = logs[logs.turn > last - third].groupby(["workload", "cell", "launch"]).y.median()
-    for (workload, cell), changes in (late - early).groupby(level=["workload", "cell"]):  # type: ignore[misc]
-        drift = intervals.over_blocks(dict(enumerate(changes)))
+    for (workload, cell), changes in (late - early).reset_index().groupby(["workload", "cell"]):
+        drift = intervals.over_blocks(dict(enumerate(changes.y)))
         if drift.n < 3:
-            moved = bool((changes.abs() > _LONE_DRIFT).all())
+            moved = bool((changes.y.abs() > _LONE_DRIFT).all())
         else:
             moved = abs(drift.value) > max(_DRIFT, special.stdtrit(drift.freedom, 0.995) * drift.error)
         if moved:

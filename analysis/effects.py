@@ -15,7 +15,7 @@ from factorbench.analysis.intervals import Estimate, Estimator
 from factorbench.store.reader import Run, worst
 
 Kind = Callable[[Cells], Iterator[Contrast]]
-_NAMING = {
+_NAMING: dict[Kind, tuple[str, ...]] = {
     contrasts.main: (),
     contrasts.interactions: ("other_factor", "other_level", "other_baseline"),
     contrasts.simple: ("given_factor", "given_level"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from factorbench.design.factors.compiler import in_framework
 from factorbench.errors import BadInput, unknown
 from factorbench.store.reader import Run
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 Codes = NDArray[np.intp]
 
 
@@ -157,7 +157,7 @@ def _response(column: "pd.Series[float]", linear: bool) -> Floats:
     ):
         if wrong.any():
             raise BadInput(f"{_place(wrong)}: {column.name} is {column[wrong].iloc[0]}, {cause}")
-    return values.to_numpy(float) if linear else np.log(values.to_numpy(float))
+    return np.asarray(values if linear else np.log(values), float)
 
 
 def _place(wrong: "pd.Series[bool]") -> str:

@@ -49,7 +49,7 @@ def forest_plot(effects: pd.DataFrame, margin: float | None = 0.02, source: str 
                     markersize=4.5,
                     label=verdict,
                     **style.series(look),
-                )  # type: ignore[arg-type]
+                )
         axes.set_yticks(range(len(rows)), map(_label, rows))
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.tick_params(axis="y", length=0)
@@ -123,7 +123,7 @@ def _panel(axes: "Axes", study: Experiment, cells: Cells, first: int, second: in
 
     lines = sorted({line for _, line in points})
     for line in lines:
-        drawn = []
+        drawn: list[tuple[float, ...]] = []
         for point in (point for point in points if point[1] == line):
             if point == points[0]:
                 drawn.append((point[0], shown(0), shown(0), shown(0)))
@@ -133,7 +133,7 @@ def _panel(axes: "Axes", study: Experiment, cells: Cells, first: int, second: in
             x, y, low, high = np.array(drawn).T
             x += 0.03 * (lines.index(line) - (len(lines) - 1) / 2)
             label = f"{cells.factors[second]}={cells.levels[second][line]}"
-            axes.errorbar(x, y, [y - low, high - y], capsize=2, markersize=4, label=label, **style.series(line))  # type: ignore[arg-type]
+            axes.errorbar(x, y, [y - low, high - y], capsize=2, markersize=4, label=label, **style.series(line))
     axes.axhline(shown(0), color=style.GREY, linewidth=0.6, zorder=0)
     if not study.linear:
         axes.set_yscale("log")
@@ -158,7 +158,7 @@ def bandwidth_plot(table: pd.DataFrame, source: str) -> "Figure":
                 capsize=2,
                 label=label,
                 **style.series(index),
-            )  # type: ignore[arg-type]
+            )
         ends = np.array([0, 1050 * table.predicted_seconds.max()])
         axes.plot(ends, ends, color=style.GREY, linewidth=0.8, label="bytes ÷ rate, predicted")
         axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="#e6e6e6", zorder=0, label="±10%")
@@ -168,7 +168,7 @@ def bandwidth_plot(table: pd.DataFrame, source: str) -> "Figure":
 
 
 def turns_plot(logs: pd.DataFrame, source: str, most_cells: int = 7) -> "Figure":
-    """Each turn's time over its own trial's median, as a median over blocks. A slope means that steps have not settled."""
+    """Each turn's time over its own trial's median, as a median over blocks. A slope means unsettled steps."""
     relative = logs.assign(y=logs.y - logs.groupby("launch").y.transform("median"))
     workloads = sorted(relative.workload.unique())[:12]
     across = min(3, len(workloads))
@@ -189,7 +189,7 @@ def turns_plot(logs: pd.DataFrame, source: str, most_cells: int = 7) -> "Figure"
                     markersize=2,
                     label=cell or "its one cell",
                     **style.series(index),
-                )  # type: ignore[arg-type]
+                )
             axes.axhline(1, color=style.GREY, linewidth=0.6, zorder=0)
             low, high = axes.get_ylim()
             axes.set(title=workload, xlabel="Turn", ylim=(min(low, 0.9), max(high, 1.15)))

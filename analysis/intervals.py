@@ -104,7 +104,7 @@ class Estimator:
         return of_cells, coefficients, inverse, projection, variance, freedom
 
     def _from_model(self, weights: Floats, n: int) -> Estimate | None:
-        """Least squares, for incomplete blocks and for cells without repeats. It takes all cells to be equally noisy."""
+        """Least squares, for incomplete blocks and cells without repeats. It takes all cells to be equally noisy."""
         of_cells, coefficients, inverse, projection, variance, freedom = self._model
         combination = weights @ of_cells
         if not combination.round(9).any() or not np.allclose(combination @ projection, combination, atol=1e-6):

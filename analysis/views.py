@@ -96,8 +96,8 @@ def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
         ),
         "interactions": (
             "Interactions",
-            "The effect of one change when the other is made too, against its effect alone. `slower` means that the two "
-            "together take longer than their separate effects predict.",
+            "The effect of one change when the other is made too, against its effect alone. Slower means that the "
+            "two together take longer than their separate effects predict.",
             {**_NAMED, "With": lambda row: f"{row['other_factor']}: {row['other_level']} vs {row['other_baseline']}"}
             | dict(_JUDGED),
         ),
@@ -151,8 +151,8 @@ def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
         ),
         "variance": (
             "Variance between launches and within",
-            "Standard deviations between one cell's launches (in a table, its blocks), the machine's drift included, and "
-            "within one. Longer trials shrink only the second.",
+            "Standard deviations between one cell's launches (in a table, its blocks), the machine's drift included, "
+            "and within one. Longer trials shrink only the second.",
             {**WORKLOAD, "Between": spread("between_sd"), "Within": spread("within_sd")}
             | {"Share between": percent("between_share")},
         ),
@@ -176,7 +176,7 @@ def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
             | {"Set-up, s": scaled("setup_seconds"), "First steps, s": scaled("first_steps_seconds")}
             | {
                 "Skipped steps": lambda row: (
-                    row["skipped_steps"] and f"{row['skipped_steps']} of {row['steps']}" or None
+                    (row["skipped_steps"] and f"{row['skipped_steps']} of {row['steps']}") or None
                 )
             },
         ),

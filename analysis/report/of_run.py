@@ -15,6 +15,7 @@ from factorbench.store.reader import Run
 from factorbench.store.records import DESIGN_FILE
 
 _MOST_ROWS, _MOST_PANELS, _MOST_LOGS = 60, 18, 10
+_ALWAYS_SHOWN = ("interconnect", "precision")
 
 
 def chapter(run: Run, found: Findings) -> Chapter:
@@ -66,7 +67,7 @@ def _evidence(run: Run) -> Iterator[View]:
     for attempt in folder.counted(run._attempts).values():
         for trial in attempt.trials:
             for name, each in trial.evidence.items():
-                telling = name in design.factors or name in ("interconnect", "precision") and each.status == "verified"
+                telling = name in design.factors or (name in _ALWAYS_SHOWN and each.status == "verified")
                 if (telling and trial.role == "main") or each.status in ("contradicted", "unknown"):
                     label = workloads.label(trial.cell.workload, trial.cell.framework)
                     key = (name, label, trial.cell.levels[name], each.status)

@@ -98,7 +98,9 @@ def show(found: "Findings", only: Collection[str] | None = None) -> None:
     for view in views.of(found):
         if only is None or view.key in only:
             cut = f" (the first {_MOST_ROWS} rows; --json gives all)" * (len(view.shown) > _MOST_ROWS)
-            output.print_table(view.title + cut, list(view.shown), view.shown[:_MOST_ROWS].itertuples(index=False))
+            output.print_table(
+                view.title + cut, list(view.shown.columns), view.shown[:_MOST_ROWS].itertuples(index=False)
+            )
     print("", *words.headline(found)[:_MOST_ROWS], sep="\n")
 
 

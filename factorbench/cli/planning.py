@@ -62,9 +62,8 @@ def plan(
 
     print(*made.notes, sep="\n", end="\n" * bool(made.notes))
     checks = f" and {len(order) - resolved.blocks} solo as a check" * (len(order) > resolved.blocks)
-    print(
-        f"{resolved.name} on {resolved.platform}: {resolved.blocks} blocks in {resolved.schedule}{checks}, {trials} trials"
-    )
+    extent = f"{resolved.blocks} blocks ({resolved.schedule}){checks}, {trials} trials"
+    print(f"{resolved.name} on {resolved.platform}: {extent}")
     print("Fixed: " + ", ".join(map("=".join, resolved.fixed.items())))
     for gpu in made.gpus:
         print(f"GPU {gpu.index}: {gpu.name} ({gpu.uuid})")

@@ -71,7 +71,7 @@ def measure(group: Group, attempt: int, into: Path, context: Context, launcher: 
 
 
 class _Session:
-    """Arms that are alive together. Only one of them works at a time, and none is timed while another starts or exits."""
+    """Arms that are alive together. One works at a time, and none is timed while another starts or exits."""
 
     def __init__(
         self, trials: Sequence[LiveTrial], context: Context, launcher: Launcher, shuffler: random.Random

@@ -27,9 +27,8 @@ def conduct(
             writer.write_record(path, _resumed(path, record), design_text)
             _run_blocks(Context(plan, record.software, inherited), path, deadline)
         except OSError as error:
-            raise RunFailed(
-                f"{error.filename or path}: {error.strerror or error}. Finished groups are kept; the same command resumes."
-            ) from error
+            cause = f"{error.filename or path}: {error.strerror or error}"
+            raise RunFailed(f"{cause}. Finished groups are kept, and the same command resumes.") from error
 
 
 def _resumed(path: Path, record: RunRecord) -> RunRecord:
@@ -56,10 +55,10 @@ def _run_blocks(context: Context, path: Path, deadline: float | None) -> None:
         slowest_trial_seconds = 0.0
         for block in blocks:
             trials, begun = sum(len(each.entries) for each in block), time.monotonic()
-            if deadline is not None and slowest_trial_seconds and begun + trials * slowest_trial_seconds > deadline:
+            expected = trials * slowest_trial_seconds
+            if deadline is not None and expected and begun + expected > deadline:
                 bar.say(
-                    f"Stopping before block {block[0].block}, which would take {duration(trials * slowest_trial_seconds)}"
-                    " and pass the deadline. The same command resumes."
+                    f"Block {block[0].block} would take {duration(expected)} and pass the deadline, so the run stops."
                 )
                 return
             _run_block(block, context, path, bar)

@@ -20,7 +20,7 @@ class Fit:
 
 
 def fit(file: DesignFile, host: Host, environment: Mapping[str, str], platform: str | None = None) -> Fit:
-    if platform in file.refusals:
+    if platform is not None and platform in file.refusals:
         raise BadInput(file.refusals[platform])
     if platform == "cpu" or "cuda" not in file.forms:
         return Fit(file.forms["cpu"], (), (_rehearsal("This runs on the CPU"),))

@@ -19,8 +19,8 @@ def obstacle() -> str | None:
     if missing := [name for name in ("unshare", "nsenter", "ip", "tc") if tool(name) is None]:
         return f"{', '.join(missing)} not found; install util-linux and iproute2"
     script = (
-        '"$0" link add hub type bridge && "$0" link add a type veth peer name b'
-        ' && "$1" qdisc add dev a root tbf rate 1gbit burst 64kb latency 10ms'
+        '"$0" link add name hub type bridge && "$0" link add name one type veth peer name two'
+        ' && "$1" qdisc add dev one root tbf rate 1gbit burst 64kb latency 10ms'
     )
     command = [str(tool("unshare")), "-rn", "/bin/sh", "-c", script, str(tool("ip")), str(tool("tc"))]
     tried = subprocess.run(command, capture_output=True, text=True, check=False)

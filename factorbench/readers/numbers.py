@@ -13,7 +13,8 @@ _GROUPED = r"[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+"
 
 def parse(cells: Mapping[str, str], column: str, usual: str | None, decimal: str | None) -> tuple[list[float], str]:
     """The numbers and their decimal mark. `cells` are by place; `usual` is the mark that such a file mostly has."""
-    parts, units = {}, {}
+    parts: dict[str, re.Match[str]] = {}
+    units: dict[str, str] = {}
     for place, cell in cells.items():
         found = _NUMBER.fullmatch(_SPACERS.sub("", cell.replace("−", "-").removeprefix("'")))
         if found is None:

@@ -26,7 +26,7 @@ class Table:
 def read(
     path: Path, labels: Sequence[str], values: Sequence[str], decimal: str | None = None, sheet: str | None = None
 ) -> Table:
-    """`labels` are columns of names, and `values` of numbers. A row whose number is missing is left out, and told of."""
+    """`labels` are columns of names, and `values` of numbers. A row with no number is left out, with a warning."""
     wanted = [*labels, *values]
     found, start = _find_header(path, wanted, sheet)
     header_place, header = found.rows[start]

@@ -77,7 +77,7 @@ class Run:
         first = ["trial", "block", "workload", *design.factors, "role", "included", "step_seconds"]
         rest = [*_COPIED, *_DERIVED, *design.fixed, "batch", *(name for row in rows for name in row)]
         table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rest])))
-        measured = [name for name in table if name.endswith(("seconds", "_bytes", "_per_unit", "_rate"))]
+        measured = [name for name in table.columns if name.endswith(("seconds", "_bytes", "_per_unit", "_rate"))]
         kinds = {
             "devices": int,
             "batch": int,

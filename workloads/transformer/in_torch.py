@@ -52,8 +52,8 @@ class Layer(nn.Module):
         x = self.attention(x, causal=self.cross_attention is not None)
         if self.cross_attention is not None:
             x = self.cross_attention(x, memory)
-        change: Tensor = self.feed_forward(x)
-        return x + change
+        output: Tensor = x + self.feed_forward(x)
+        return output
 
 
 class Transformer(nn.Module):

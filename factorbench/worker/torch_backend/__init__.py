@@ -1,6 +1,7 @@
 """The torch backend: one process for each device, under DDP over NCCL or Gloo."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -27,7 +28,8 @@ def start(job: Job) -> Stepper:
 
 def _configure(job: Job) -> None:
     # The defaults differ (matmul strict, cuDNN TF32), and the top-level switch has missed convolutions.
-    for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
         backend.fp32_precision = "tf32" if job.precision == "tf32" else "ieee"
     torch.backends.cudnn.benchmark = True
     # As a model memorises its few batches its gradients turn denormal, which a CPU computes many times more slowly.

@@ -26,7 +26,7 @@ class Peers:
             return
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.FileStore(os.path.join(job.scratch, "rendezvous"), job.devices),
+            store=dist.FileStore(os.path.join(job.scratch, "rendezvous"), job.devices),  # type: ignore[attr-defined]
             rank=job.rank,
             world_size=job.devices,
             timeout=_NO_TIME_OUT,
@@ -84,6 +84,6 @@ class Peers:
             dist.destroy_process_group()
 
 
-def _average(peers: Peers, bucket: dist.GradBucket) -> Future[Tensor]:
+def _average(peers: Peers, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
     """`shm` and `socket` share this hook, so their buckets, their overlap and their Python overhead are the same."""
     return peers.start_sum(bucket.buffer().div_(peers.count))

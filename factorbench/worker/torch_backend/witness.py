@@ -16,7 +16,7 @@ class Witness(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.multiply_adds: Counter[str] = Counter()
         self.compiled_graphs = 0
 

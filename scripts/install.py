@@ -1,0 +1,144 @@
+"""Installs what a make target needs, at the versions in constraints.txt. What is there already touches no network."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PINS = ROOT / "constraints.txt"
+BUILDS = ("12.6", "13", "cpu")
+FRAMEWORKS = ("torch", "tensorflow")
+_CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
+
+
+def build_for(gpus: str) -> str:
+    """From `nvidia-smi`'s lines of compute capability and driver. CUDA 13 drops Volta, and needs driver 580."""
+    found = [line.split(",") for line in gpus.splitlines() if line[:1].isdigit()]
+    if not found:
+        return "cpu"
+    return "13" if all(float(chip) >= 7.5 and int(driver.split(".")[0]) >= 580 for chip, driver in found) else "12.6"
+
+
+def _detected_build() -> str:
+    query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        return build_for(subprocess.run(query, capture_output=True, text=True, check=False).stdout)
+    except OSError:
+        return "cpu"
+
+
+class Environment:
+    def __init__(self, prefix: Path, asked_build: str | None) -> None:
+        self.prefix, self.python = prefix, _python_in(prefix)
+        self._stamp = prefix / "factorbench-installed.json"
+        self._state: dict[str, str] = json.loads(self._stamp.read_text()) if self._stamp.exists() else {}
+        # A build that was asked for once stays, since the login node that asked has no GPU to tell by.
+        if asked_build:
+            self._save(asked=asked_build)
+        detected = self._state.get("asked") or _detected_build()
+        self.build = self._state.get("build", "cpu") if detected == "cpu" and not asked_build else detected
+        self._save(build=self.build)
+        inputs = PINS.read_bytes() + (ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)
+        self._inputs = hashlib.sha256(inputs).hexdigest()
+
+    def _save(self, **changes: str) -> None:
+        self._state |= changes
+        self._stamp.write_text(json.dumps(self._state, indent=1))
+
+    def _lacks(self, piece: str, variant: str = "") -> bool:
+        return self._state.get(piece) != f"{self._inputs} {variant}"
+
+    def _install(self, piece: str, variant: str, python: Path, *arguments: str) -> None:
+        print(f"Installing {piece} into {python.parent.parent} ...", file=sys.stderr, flush=True)
+        _pip(python, "install", "--constraint", str(PINS), *arguments)
+        self._save(**{piece: f"{self._inputs} {variant}"})
+
+    def package(self, extra: str | None = None) -> None:
+        if self._lacks(extra or "factorbench"):
+            self._install(
+                extra or "factorbench", "", self.python, "--editable", f"{ROOT}[{extra}]" if extra else str(ROOT)
+            )
+
+    def torch(self) -> None:
+        # PyPI's build for Linux is the CUDA 13 one, and runs on a CPU too.
+        index = os.environ.get("TORCH_INDEX") or (_CUDA_12_INDEX if self.build == "12.6" else "")
+        before = self._state.get("torch", " ").partition(" ")[2]
+        index = index or (before if before != _CUDA_12_INDEX and self.build == "cpu" else "")
+        if not self._lacks("torch", index):
+            return
+        if "torch" in self._state and before != index:
+            # The builds share a version, so pip would keep the old one; and their CUDA libraries share file names.
+            listed = json.loads(_pip(self.python, "list", "--format=json"))
+            names = [each["name"] for each in listed if each["name"].startswith(("torch", "nvidia-", "cuda-"))]
+            _pip(self.python, "uninstall", "--yes", *(name for name in names if name != "nvidia-ml-py"))
+            self._save(torch=" removed")
+        self._install("torch", index, self.python, "torch", "torchvision", *(["--index-url", index] if index else []))
+
+    def tensorflow(self) -> None:
+        if self.build == "cpu":
+            if self._lacks("tensorflow", "cpu"):
+                self._install("tensorflow", "cpu", self.python, "tensorflow", "keras")
+        elif self._lacks("tensorflow", "cuda"):
+            # Its CUDA wheels and torch's overwrite each other's NCCL. The conductor looks for this interpreter.
+            self._install("tensorflow", "cuda", _python_in(self.prefix / "tensorflow"), "tensorflow[and-cuda]", "keras")
+
+    def frameworks_of(self, design: str, options: list[str]) -> list[str]:
+        command = [str(self.python), "-m", "factorbench", "plan", design, "--json", *options]
+        planned = subprocess.run(command, capture_output=True, text=True, check=False)
+        if planned.returncode:
+            sys.stderr.write(planned.stderr)
+            sys.exit(planned.returncode)
+        frameworks: list[str] = json.loads(planned.stdout)["frameworks"]
+        return frameworks
+
+
+def _python_in(prefix: Path) -> Path:
+    python = prefix / "bin" / "python"
+    if not (python.exists() and (prefix / "bin" / "pip").exists()):
+        if (prefix / "conda-meta").exists():
+            sys.exit(f"error: {prefix} has no Python with pip; create the environment from environment.yml")
+        subprocess.run([sys.executable, "-m", "venv", str(prefix)], check=True)
+    return python
+
+
+def _pip(python: Path, *arguments: str) -> str:
+    command = [str(python), "-m", "pip", "--disable-pip-version-check", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        tail = "\n".join(done.stderr.splitlines()[-15:])
+        sys.exit(
+            f"{tail}\nerror: pip {arguments[0]} failed. Without a network here, run `make setup` where there is one."
+        )
+    return done.stdout
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("error: factorbench needs Python 3.11 or later; name one with `make PYTHON=python3.11 ...`")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("prefix", type=Path)
+    parser.add_argument("--cuda", choices=BUILDS)
+    parser.add_argument("--everything", action="store_true")
+    parser.add_argument("--design", help="add the frameworks that this design needs on this host")
+    parser.add_argument("--platform")
+    asked, _ = parser.parse_known_args()
+
+    environment = Environment(asked.prefix.absolute(), asked.cuda)
+    environment.package()
+    frameworks = list(FRAMEWORKS) if asked.everything else []
+    if asked.design:
+        frameworks = environment.frameworks_of(asked.design, ["--platform", asked.platform] if asked.platform else [])
+    if asked.everything:
+        environment.package("dev")
+    for framework in frameworks:
+        getattr(environment, framework)()
+
+
+if __name__ == "__main__":
+    main()
