@@ -33,7 +33,7 @@ test:
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy" -p factorbench
-	"$(BIN)/mypy" scripts
+	"$(BIN)/mypy" scripts benchmarks
 	"$(BIN)/pytest" $(ARGS)
 
 test-gpu:

@@ -53,11 +53,10 @@ def _beyond(distance: float, estimate: Estimate) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    from statsmodels.stats.multitest import multipletests
-
+    """NaN stands for no test. statsmodels's version runs a full garbage collection in every call."""
     adjusted = np.array(p_values, float)
-    if (tested := ~np.isnan(adjusted)).any():
-        adjusted[tested] = multipletests(adjusted[tested], method="holm")[1]
+    order = np.argsort(adjusted)[: np.count_nonzero(~np.isnan(adjusted))]
+    adjusted[order] = np.minimum(1, np.maximum.accumulate(adjusted[order] * np.arange(len(order), 0, -1)))
     return [float(p) for p in adjusted]
 
 

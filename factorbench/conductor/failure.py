@@ -31,8 +31,9 @@ def blame(reports: Mapping[int, Failed], statuses: Mapping[int, int | None], ker
             continue
         if status == -signal.SIGKILL and kernel_killed:
             return ArmFailed(f"rank {rank} ran out of memory, and the kernel killed it", rank, out_of_memory=True)
-        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return ArmFailed(f"rank {rank} {how if status < 0 else f'exited with status {status}'}", rank)
+        if status < 0:
+            return ArmFailed(f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)})", rank)
+        return ArmFailed(f"rank {rank} exited with status {status}", rank)
     if earliest_first:
         return ArmFailed(f"rank {earliest_first[0]}: {_short(reports[earliest_first[0]].error)}", earliest_first[0])
     return ArmFailed("a rank closed its connection to the conductor")

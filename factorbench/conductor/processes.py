@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from factorbench import worker
+import factorbench
 from factorbench.protocol import Job
 
-_BOOT = Path(worker.__file__).with_name("boot.py")
+_BOOT = Path(factorbench.__file__).parent / "worker" / "boot.py"
 
 
 class Process(Protocol):

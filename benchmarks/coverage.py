@@ -1,0 +1,67 @@
+"""How often the 95% interval holds the truth, in simulated experiments: `python -m benchmarks.coverage`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from factorbench import analysis
+
+REPETITIONS = 2000
+_LOG_TIMES = np.log([[1.0, 0.6], [1.3, 0.9]])
+"""By the levels of A and of B. They interact."""
+_SPREADS = np.array([[0.01, 0.02], [0.06, 0.03]])
+TRUE_MAIN = float(np.exp((_LOG_TIMES[1] - _LOG_TIMES[0]).mean()))
+TRUE_INTERACTION = 0.9 / 0.6 / 1.3
+
+
+@dataclass(frozen=True)
+class Scenario:
+    blocks: int
+    missing: float = 0.0
+    """The chance that a trial is lost."""
+    stalled: tuple[float, float] = (0.0, 0.0)
+    """At each level of A, the chance that a trial takes twice as long."""
+
+
+def simulate(scenario: Scenario, repetitions: int = REPETITIONS, seed: int = 0) -> pd.DataFrame:
+    """A 2×2 design under a random walk of 10% a block, with log-normal noise of 1% to 6% by cell."""
+    random = np.random.default_rng([seed, scenario.blocks])
+    repetition, block, a, b = (each.ravel() for each in np.indices((repetitions, scenario.blocks, 2, 2)))
+    drift = random.normal(0, 0.1, (repetitions, scenario.blocks)).cumsum(axis=1)[repetition, block]
+    seconds = np.exp(_LOG_TIMES[a, b] + drift + random.normal(0, _SPREADS[a, b]))
+    seconds *= 1 + (random.random(len(a)) < np.array(scenario.stalled)[a])
+    table = pd.DataFrame({"repetition": repetition, "block": block, "A": a, "B": b, "seconds": seconds})
+    return table[random.random(len(table)) >= scenario.missing]
+
+
+def estimates(table: pd.DataFrame, interaction: bool = False) -> pd.DataFrame:
+    estimate = analysis.interactions if interaction else analysis.main_effects
+    baselines = {"A": 0, "B": 0}
+    found = estimate(table, response="seconds", factors=["A", "B"], block="block", by="repetition", baselines=baselines)
+    return found[found.factor == "A"]
+
+
+def covered(found: pd.DataFrame, truth: float) -> float:
+    """A repetition with no interval counts as a miss."""
+    return float(((found.low <= truth) & (truth <= found.high)).sum() / REPETITIONS)
+
+
+def main() -> None:
+    print("| Trials | Blocks | Covered | Median half-width | Median ratio |\n|---|---|---|---|---|")
+    kinds = {
+        "all sound": (0.0, (0.0, 0.0)),
+        "10% lost": (0.1, (0.0, 0.0)),
+        "10% take twice as long, at both levels": (0.0, (0.1, 0.1)),
+        "10% take twice as long, at one level": (0.0, (0.0, 0.1)),
+    }
+    for name, (missing, stalled) in kinds.items():
+        for blocks in (5, 10):
+            found = estimates(simulate(Scenario(blocks, missing, stalled)))
+            width = (found.high / found.ratio).median() - 1
+            print(f"| {name} | {blocks} | {covered(found, TRUE_MAIN):.1%} | {width:.1%} | {found.ratio.median():.3f} |")
+    print(f"The true ratio is {TRUE_MAIN:.3f}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pynvml
+import pytest
+
+DOUBLES = Path(__file__).parent / "doubles"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if "FACTORBENCH_TEST_DATA" not in os.environ:
+        pytest.skip("FACTORBENCH_TEST_DATA does not name the folder of real logs and textbook data")
+    return Path(os.environ["FACTORBENCH_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def stub_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvml")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", DOUBLES / "nvml_stub.c"], check=True)
+    return folder
+
+
+@pytest.fixture
+def stub_nvml(stub_folder, monkeypatch, tmp_path):
+    """The real pynvml over the stub library, in this process and in those that it starts."""
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(stub_folder / "libnvidia-ml.so.1")))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{stub_folder}:{os.environ.get('LD_LIBRARY_PATH', '')}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "traffic").write_text("0")
+    monkeypatch.setenv("STUB_TRAFFIC", str(tmp_path / "traffic"))
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """An interpreter whose ranks follow a script."""
+    path = tmp_path_factory.mktemp("scripted") / "python"
+    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{DOUBLES / "scripted_rank.py"}" "$@"\n')
+    path.chmod(0o755)
+    return str(path)

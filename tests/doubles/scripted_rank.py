@@ -1,0 +1,105 @@
+"""Stands in for a framework's interpreter: speaks the rank's protocol, and reports times that it never spent.
+
+`SCRIPT`, a JSON object in the environment, holds what should differ from a healthy rank, under `*` or under any of the
+job's levels: `{"host": {"via": "P2P/CUMEM"}}`. Its runs live and die in the tests' temporary folders.
+"""
+
+import json
+import os
+import random
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from factorbench import protocol
+from factorbench.worker import system
+
+GRADIENT_BYTES = 100_000_000
+TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def transport():
+    """As NCCL would choose."""
+    if os.environ.get("NCCL_P2P_DISABLE") != "1":
+        return "P2P/CUMEM"
+    return "NET/Socket/0" if os.environ.get("NCCL_SHM_DISABLE") == "1" else "SHM/direct/direct"
+
+
+def misbehave(script, job, channel):
+    fault = script.get("fault")
+    if job.rank != script.get("rank", 0) or fault is None:
+        return
+    print(f"last words of rank {job.rank}", flush=True)
+    if fault == "crowded":
+        alive = list(Path(job.scratch).parent.glob(f"factorbench-*-{os.getppid()}-*"))
+        fault = "oom" if len(alive) > 1 else None
+    if fault in ("oom", "raise"):
+        channel.send(protocol.Failed("OutOfMemoryError: CUDA out of memory" if fault == "oom" else "KeyError: 1", 0))
+        os._exit(1)
+    if fault == "exit":
+        os._exit(3)
+    if fault in ("segv", "stop"):
+        os.kill(os.getpid(), signal.SIGSEGV if fault == "segv" else signal.SIGSTOP)
+
+
+def serve(job):
+    scripts = json.loads(os.environ.get("SCRIPT", "{}"))
+    script = {}
+    for key in ("*", job.workload, job.interconnect, job.precision, f"{job.workload} {job.interconnect}"):
+        script |= scripts.get(key, {})
+    if script.get("when") == "import":
+        misbehave(script, job, None)
+    channel = protocol.Channel(socket.socket(socket.AF_UNIX))
+    channel.connection.connect(f"{job.scratch}/{protocol.SOCKET_NAME}")
+    channel.send(protocol.Hello(job.rank))
+    via = script.get("via", transport()) if job.devices > 1 else None
+    if via and job.platform == "cuda":
+        line = f"node:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via {via}\n"
+        Path(os.environ["NCCL_DEBUG_FILE"].replace("%p", str(os.getpid()))).write_text(line)
+    channel.send(protocol.Ready(time.time()))
+
+    step = 0.1 * (script.get("slowdown", 1) if job.devices > 1 else 1)
+    noise, turns = random.Random(f"{job.seed} {job.interconnect} {job.precision}"), 0
+    while isinstance(turn := channel.receive(), protocol.Turn):
+        if (turns := turns + 1) == script.get("when", 1):
+            misbehave(script, job, channel)
+        time.sleep(script.get("sleep", 0))
+        if via and via.startswith("P2P") and job.rank == 0 and "STUB_TRAFFIC" in os.environ:
+            counter = Path(os.environ["STUB_TRAFFIC"])
+            counter.write_text(str(int(counter.read_text()) + turn.steps * GRADIENT_BYTES // 1024))
+        steps = [step * noise.lognormvariate(0, 0.002) for _ in range(turn.steps)]
+        moved = turn.steps * GRADIENT_BYTES * (job.devices > 1)
+        on_socket = job.interconnect != "shm"
+        channel.send(
+            protocol.TurnDone(
+                *(sum(steps), 0, job.batch * turn.steps, steps, [1.0] * turn.steps, 0, 0),
+                *(2 * moved * on_socket, moved * (not on_socket)),
+            )
+        )
+    channel.send(
+        protocol.Observed(
+            replicas=job.devices,
+            parameters=GRADIENT_BYTES // 4,
+            gradient_bytes=GRADIENT_BYTES,
+            batch=job.batch,
+            cores=job.cores,
+            multiply_adds={TYPES.get(job.precision, "float32"): 1},
+            tf32={"matmul": job.precision == "tf32"},
+            compiled_graphs=int(job.compiler != "none"),
+        )
+    )
+
+
+if __name__ == "__main__":
+    parent, role, argument = sys.argv[-3:]
+    system.die_with(int(parent))
+    if role == "probe":
+        gpus = int(os.environ.get("SCRIPTED_GPUS", os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-")))
+        versions = {json.loads(argument)[0]: os.environ.get("SCRIPTED_VERSION", "1")}
+        print(protocol.PROBE_MARK + json.dumps({"versions": versions, "gpus": gpus}))
+    elif role == "rank":
+        serve(protocol.Job(**json.loads(argument)))

@@ -1,0 +1,97 @@
+"""Made-up hosts, and short ways to plan, run and call the command line."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import subprocess
+import sys
+from itertools import combinations
+from unittest import mock
+
+import factorbench
+from factorbench import cli
+from factorbench.conductor import preflight, resume
+from factorbench.conductor.run import conduct
+from factorbench.design import fitting, parse, plan
+from factorbench.hardware.host import Host, this_host
+from factorbench.hardware.nvml import Inventory
+from factorbench.hardware.topology import Gpu
+
+BRIEF = "timing: {rounds: 3, steps: 2, warm_up_seconds: 0, lead_in_seconds: 0}\n"
+
+
+def gpu(index, **changes):
+    near = tuple(range(16)) if index < 4 else tuple(range(16, 32))
+    return dataclasses.replace(Gpu(index, f"GPU-{index}abc", "A100", 2**34, (8, 0), near), **changes)
+
+
+def host(gpus=0, link="NV12", cores=32, **changes):
+    gpus = [gpu(index) for index in range(gpus)] if isinstance(gpus, int) else gpus
+    links = dict.fromkeys(combinations([each.index for each in gpus], 2), link)
+    made = Host(
+        *("node", "Linux", "Xeon", tuple((core,) for core in range(cores)), 2**36),
+        interpreters={"torch": "python", "tensorflow": "python"},
+        inventory=Inventory(tuple(gpus), links, "580.1" if gpus else None),
+        namespace_obstacle=lambda: None,
+    )
+    return dataclasses.replace(made, **changes)
+
+
+def planned(design, on=None, environment=None, platform=None):
+    on = on or host()
+    file = parse.parse(design, "study.yaml") if ":" in design else parse.read(design)
+    return plan.make(fitting.fit(file, on, environment or {}, platform), on)
+
+
+def run(design, out, interpreter=None, script=None, platform=None, deadline=None):
+    """On this host, with its real frameworks or a scripted interpreter."""
+    on = this_host()
+    if interpreter:
+        on = dataclasses.replace(on, interpreters={"torch": interpreter, "tensorflow": interpreter})
+    environment = {**os.environ, "SCRIPT": json.dumps(script or {})}
+    made = planned(design, on, environment, platform)
+    conduct(made, resume.record_of(made, preflight.check(made, environment), []), design, out, environment, deadline)
+    return factorbench.load(out)
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+def command(*arguments):
+    """In this process, which is quick."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", ["factorbench", *map(str, arguments)]),
+        mock.patch("signal.signal"),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            cli.main()
+        except SystemExit as stopped:
+            status = stopped.code
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def started(*arguments, **options):
+    """In a process of its own."""
+    line = [sys.executable, "-m", "factorbench", *map(str, arguments)]
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def needs_tensorflow_here():
+    """With CUDA, TensorFlow has an interpreter of its own, and tests that import it cannot run."""
+    import pytest
+
+    return pytest.importorskip("tensorflow", reason="TensorFlow is not in this interpreter")

@@ -1,0 +1,70 @@
+"""Data flows one way, and each part imports only what it may."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import factorbench
+from factorbench import analysis
+
+PACKAGE = Path(factorbench.__file__).parent
+FRAMEWORKS = {"torch", "torchvision", "tensorflow", "keras"}
+MAY_IMPORT = {
+    "workloads": {"errors"},
+    "worker": {"protocol", "workloads", "errors"},
+    "readers": {"errors"},
+    "hardware": {"errors", "readers"},
+    "design": {"errors", "hardware", "protocol", "readers", "workloads"},
+    "store": {"design", "errors", "hardware", "protocol", "readers", "workloads"},
+    "conductor": {"design", "errors", "hardware", "protocol", "readers", "store", "workloads"},
+    "analysis": {"design", "errors", "hardware", "readers", "store", "workloads"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_a_part_imports_only_those_below_it(part):
+    files = list((PACKAGE / part).resolve().rglob("*.py"))
+    used = {name.split(".")[1] for path in files for name in imports(path) if name.startswith("factorbench.")}
+    assert files
+    assert used <= MAY_IMPORT[part] | {part}
+
+
+@pytest.mark.parametrize("part", [*MAY_IMPORT, "cli"])
+def test_only_backends_and_the_workloads_framework_files_import_a_framework(part):
+    users = [p for p in (PACKAGE / part).resolve().rglob("*.py") if {n.split(".")[0] for n in imports(p)} & FRAMEWORKS]
+    assert [
+        path for path in users if not any(mark in str(path) for mark in ("_backend/", "in_torch", "in_tensorflow"))
+    ] == []
+
+
+def loaded_by(code):
+    code += "\nimport sys, json; print(json.dumps(list(sys.modules)))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    return set(json.loads(done.stdout.splitlines()[-1]))
+
+
+def test_a_rank_loads_no_library_of_the_analysis():
+    code = "import factorbench.worker.rank, factorbench.worker.torch_backend, factorbench.workloads.ncf.in_torch"
+    assert not loaded_by(code) & {"pandas", "pydantic", "matplotlib"}
+
+
+def test_planning_loads_no_framework_and_no_pandas():
+    code = "from factorbench.cli import planning; planning.plan('interconnect', as_json=True)"
+    assert not loaded_by(code) & {*FRAMEWORKS, "pandas", "matplotlib", "scipy"}
+
+
+def test_every_public_name_exists_and_says_what_it_does():
+    for module in (factorbench, analysis):
+        assert all(getattr(module, name).__doc__ for name in module.__all__)

@@ -1,0 +1,65 @@
+"""Real training on the CPU, through the whole engine."""
+
+import subprocess
+
+import pytest
+
+from factorbench.analysis import findings
+from factorbench.hardware import namespaces
+from tests.support import BRIEF, run
+
+TINY = "platform: cpu\nblocks: 1\ncontrols: off\n" + BRIEF
+
+
+def losses(done):
+    steps = done.steps.merge(done.trials[["trial", "workload", "interconnect"]])
+    return steps.pivot(index=["workload", "step"], columns="interconnect", values="loss")
+
+
+def test_shm_and_socket_give_the_same_losses_and_each_is_verified(tmp_path):
+    design = "workloads: [resnet50, transformer, ncf]\nfactors: {interconnect: [shm, socket]}\nfixed: {size: tiny}\n"
+    done = run(design + TINY, tmp_path)
+    assert set(done.trials["evidence.interconnect"]) == set(done.trials.evidence) == {"verified"}
+    table = losses(done)
+    assert table.shm.tolist() == table.socket.tolist()
+    assert table.shm.nunique() == 18
+    assert done.trials.groupby("workload").units.first().to_dict() == {
+        "resnet50": 6 * 2 * 4,
+        "transformer": 6 * 2 * 4 * 8,
+        "ncf": 6 * 2 * 64,
+    }
+
+
+def test_each_precision_reaches_the_matmuls_and_convolutions(tmp_path):
+    design = "workloads: [resnet50, transformer]\nfactors: {precision: [fp32, bf16, fp16]}\nfixed: {size: tiny}\n"
+    trials = run(design + TINY, tmp_path).trials
+    assert trials["evidence.precision"].tolist() == ["verified"] * 6
+
+
+def test_a_compiler_that_is_silently_off_is_contradicted(tmp_path):
+    design = "workloads: ncf\nfactors: {env.TORCH_COMPILE_DISABLE: [unset, 1]}\n"
+    trials = run(design + "fixed: {size: tiny, compiler: inductor, devices: 2}\n" + TINY, tmp_path).trials
+    found = trials.set_index("env.TORCH_COMPILE_DISABLE")
+    assert found["evidence.compiler"].to_dict() == {"unset": "verified", "1": "contradicted"}
+    assert found.included.to_dict() == {"unset": True, "1": False}
+    assert found["evidence.precision"]["unset"] == "verified"
+
+
+def test_tensorflow_trains_on_two_logical_devices_under_xla_and_loss_scaling(tmp_path):
+    design = "workloads: resnet50:tensorflow\nfixed: {size: tiny, devices: 2, compiler: xla, precision: fp16}\n"
+    done = run(design + TINY.replace("rounds: 3", "rounds: 20"), tmp_path)
+    (trial,) = done.trials.to_dict("records")
+    assert [trial[f"evidence.{name}"] for name in ("devices", "compiler", "precision")] == ["verified"] * 3
+    assert trial["units"] == 40 * 2 * 4
+    assert done.steps.loss[-8:].mean() < done.steps.loss[:8].mean()
+
+
+def test_a_rate_limit_holds_the_gradients_to_its_rate(tmp_path):
+    programs = [namespaces.tool(name) for name in ("unshare", "nsenter", "ip", "tc")]
+    if None in programs or subprocess.run([programs[0], "-rn", "true"], check=False).returncode:
+        pytest.skip("this host has no private network namespaces")
+    assert namespaces.obstacle() is None
+    design = "workloads: [{name: allreduce, batch: 1000000}]\nfactors: {interconnect: [shm, socket@200mbit]}\n"
+    done = run(design + TINY, tmp_path)
+    assert done.trials["evidence.interconnect"].tolist() == ["verified"] * 2
+    assert findings.of_run(done).tables["bandwidth"].predicted_seconds.tolist() == [4e6 * 8 / 200e6]
