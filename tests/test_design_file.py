@@ -23,6 +23,8 @@ def form(text, platform="cpu"):
         ("factors: {compiler: [off, on]}", "factors: {compiler: [none, 'on']}"),
         ("factors: {compiler: [False, True]}", "factors: {compiler: [none, 'on']}"),
         ("margin: 1e-3", "margin: 0.001"),
+        ("blocks:\u00a03", "blocks: 3"),
+        ("name: Gro\u0308ße", "name: Größe"),
         ("margin: 5%", "margin: 0.05"),
         ("Blocks: 1e1", "blocks: 10"),
         ("blocks: '010'", "blocks: 10"),

@@ -96,7 +96,19 @@ def test_the_decimal_option_settles_a_doubt(tmp_path, mark, value):
 
 def test_a_missing_value_is_left_out_with_a_warning(tmp_path):
     found = read(tmp_path, CLEAN.replace("990", "N/A"))
-    assert (len(found.frame), found.warnings) == (3, [f"{tmp_path}/times.csv:4: no value, and left out"])
+    assert (found.frame.seconds.count(), found.warnings) == (3, [f"{tmp_path}/times.csv:4: no value, and left out"])
+
+
+@pytest.mark.parametrize("missing", ["", "NaN", "n/a"])
+def test_a_missing_first_value_does_not_change_the_baseline(tmp_path, missing):
+    (tmp_path / "t.csv").write_text(CLEAN.replace("1010.5", missing))
+    found = command("effects", tmp_path / "t.csv", "--response", "seconds", "--factors", "link", "--json").json
+    assert [effect["baseline"] for effect in found["effects"]] == ["p2p"]
+
+
+@pytest.mark.parametrize("spelling", ["host.", "**host**", "<b>host</b>"])
+def test_levels_that_look_alike_are_warned_of(tmp_path, spelling):
+    assert "taken for different levels" in read(tmp_path, CLEAN.replace("2,host", f"2,{spelling}")).warnings[0]
 
 
 @given(st.lists(st.floats(1e-9, 1e9), min_size=1, max_size=5), st.sampled_from(",;\t"), st.sampled_from(".,"))

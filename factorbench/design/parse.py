@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import resources
@@ -28,6 +29,7 @@ def schedule_of(text: str) -> str:
 
 
 def _name(text: str) -> str:
+    text = unicodedata.normalize("NFC", text)
     if not re.fullmatch(r"\w[\w .+-]{0,79}", text):
         raise ValueError(f"{text!r} will name a folder, so use up to 80 letters, digits, spaces and . _ + -")
     return text

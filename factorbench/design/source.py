@@ -49,7 +49,8 @@ class Node:
 
 def load(text: str, file: str) -> Node:
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        # Text copied from a web page holds no-break spaces.
+        root = yaml.compose(text.replace("\u00a0", " "), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""

@@ -1,6 +1,7 @@
 """A column of numbers as a spreadsheet in any country writes it. What could mean two things is an error."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 
 from factorbench.errors import BadInput
@@ -16,7 +17,9 @@ def parse(cells: Mapping[str, str], column: str, usual: str | None, decimal: str
     parts: dict[str, re.Match[str]] = {}
     units: dict[str, str] = {}
     for place, cell in cells.items():
-        found = _NUMBER.fullmatch(_SPACERS.sub("", cell.replace("−", "-").removeprefix("'")))
+        found = _NUMBER.fullmatch(
+            _SPACERS.sub("", unicodedata.normalize("NFKC", cell).replace("−", "-").removeprefix("'"))
+        )
         if found is None:
             raise BadInput(f"{place}: {column} is {cell!r}, which is not a number")
         parts[place] = found

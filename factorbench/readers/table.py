@@ -10,6 +10,7 @@ import pandas as pd
 
 from factorbench.errors import BadInput, unknown
 from factorbench.readers import grid, numbers
+from factorbench.readers import text as text_files
 from factorbench.readers.grid import Grid
 
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?\b|(sum|summe|gesamt|mean|average|avg|median)\W*$", re.IGNORECASE)
@@ -26,7 +27,7 @@ class Table:
 def read(
     path: Path, labels: Sequence[str], values: Sequence[str], decimal: str | None = None, sheet: str | None = None
 ) -> Table:
-    """`labels` are columns of names, and `values` of numbers. A row with no number is left out, with a warning."""
+    """`labels` are columns of names, and `values` of numbers. A missing number is NaN, with a warning."""
     wanted = [*labels, *values]
     found, start = _find_header(path, wanted, sheet)
     header_place, header = found.rows[start]
@@ -46,21 +47,23 @@ def read(
         _check_shape(place, row, header, cells, labels, max(columns.values()))
         if any(cells[name].casefold() in numbers.MISSING for name in values):
             missing.append(place)
-        else:
-            kept[place] = cells
+        # A row without its number stays, since the first level is the baseline.
+        kept[place] = cells
     if found.fault:
         raise BadInput(found.fault)
-    if not kept:
+    if len(kept) == len(missing):
         raise BadInput(f"{header_place}: no row below this header has a value for {', '.join(values)}")
 
     frame = pd.DataFrame(index=pd.Index(list(kept), name="place"))
     mark = "."
     for name in values:
-        cells = {place: row[name] for place, row in kept.items()}
-        frame[name], mark = numbers.parse(cells, name, found.usual_decimal, decimal)
+        cells = {place: row[name] for place, row in kept.items() if row[name].casefold() not in numbers.MISSING}
+        parsed, mark = numbers.parse(cells, name, found.usual_decimal, decimal)
+        frame[name] = pd.Series(parsed, list(cells))
     for name in labels:
         frame[name] = _one_spelling([row[name] for row in kept.values()], mark)
     notices = [_notice(ignored, "a note or a total, and not read"), _notice(missing, "no value, and left out")]
+    notices += [_lookalikes(name, frame[name]) for name in labels]
     return Table(frame[wanted], [notice for notice in notices if notice])
 
 
@@ -137,12 +140,21 @@ def _one_spelling(cells: Sequence[str], decimal: str) -> list[str]:
     first: dict[str, str] = {}
     spelled = {}
     for cell in dict.fromkeys(cells):
-        text = " ".join(unicodedata.normalize("NFC", cell).replace("−", "-").split())
+        text = " ".join(unicodedata.normalize("NFKC", text_files.without_escapes(cell)).replace("−", "-").split())
         text = text.replace(",", ".") if decimal == "," and re.fullmatch(r"-?\d+,\d+", text) else text
         # Only a whole number is compared as one: 2.1 and 2.10 may be versions.
         text = re.sub(r"^(-?\d+)\.0+$", r"\1", text)
         spelled[cell] = first.setdefault(text.casefold(), text)
     return [spelled[cell] for cell in cells]
+
+
+def _lookalikes(name: str, column: "pd.Series[str]") -> str | None:
+    seen: dict[str, str] = {}
+    for place, level in column.drop_duplicates().items():
+        bare = re.sub(r"<[^>]*>|&nbsp;|^[*_`'\"]+|[*_`'\".,;:]+$", "", level).strip()
+        if seen.setdefault(bare, level) != level:
+            return f"{place}: {name} has both {seen[bare]!r} and {level!r}, which are taken for different levels"
+    return None
 
 
 def _notice(places: Sequence[str], what: str) -> str | None:
