@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from factorbench.analysis.experiment import Cells, Floats
+from factorbench.analysis.cells import Cells, Floats
 
 
 @dataclass(frozen=True)

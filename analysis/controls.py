@@ -41,7 +41,7 @@ def _pairs(run: Run) -> Iterator[tuple[str, str, str, str, pd.DataFrame]]:
     trials = run.trials[~run.trials.superseded & ~run.trials.check]
     twins = trials[trials.role == "twin"]
     if len(twins):
-        same = ["group", *design.factors]
+        same = ["group", *run._factors]
         pair = trials[(trials[same] == twins[same].iloc[0]).all(axis=1)]
         yield "twin", "launch", "twin", "baseline", pair.assign(is_level=pair.role == "twin")
     for control in ("one_device", "all_reduce"):

@@ -8,8 +8,8 @@ import pandas as pd
 from scipy import special
 
 from factorbench.analysis import intervals
+from factorbench.analysis.cells import Floats
 from factorbench.analysis.effects import Effect, exponential
-from factorbench.analysis.experiment import Floats
 
 _FEWEST_BLOCKS = 5
 _DRIFT, _LONE_DRIFT = 0.03, 0.25

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from factorbench.analysis import contrasts, experiment, verdicts
+from factorbench.analysis.cells import Cells, Experiment
 from factorbench.analysis.contrasts import Contrast
-from factorbench.analysis.experiment import Cells, Experiment, Options
+from factorbench.analysis.experiment import Options
 from factorbench.analysis.intervals import Estimate, Estimator
 from factorbench.store.reader import Run, worst
 
@@ -88,7 +89,7 @@ def tabulate(study: Experiment, kind: Kind, found: Sequence[Effect] | None = Non
     shown: Callable[[float], float] = float if study.linear else exponential
     rows = [
         [
-            *(*effect.names, study.measure, shown(estimate.value), *map(shown, estimate.interval), estimate.n),
+            *(*effect.names, effect.cells.measure, shown(estimate.value), *map(shown, estimate.interval), estimate.n),
             *(
                 verdict.p,
                 verdict.p_adjusted,
@@ -106,7 +107,30 @@ def tabulate(study: Experiment, kind: Kind, found: Sequence[Effect] | None = Non
         *("difference" if study.linear else "ratio", "low", "high", "n"),
         *("p", "p_adjusted", "p_equivalent", "verdict", "evidence", "blocks_needed", "over", "method"),
     ]
-    return pd.DataFrame(rows, columns=columns).astype({"blocks_needed": "Int64"})
+    table = pd.DataFrame(rows, columns=columns).astype({"blocks_needed": "Int64"})
+    return (
+        _with_reached(table, [effect for effect, _ in pairs])
+        if any("reached" in each.cells.rows for each, _ in pairs)
+        else table
+    )
+
+
+def _with_reached(table: pd.DataFrame, effects: Sequence[Effect]) -> pd.DataFrame:
+    counts = []
+    for effect in effects:
+        side, reached = (
+            effect.contrast.weights[effect.cells.rows.cell.to_numpy()],
+            effect.cells.rows.reached.to_numpy(bool),
+        )
+        counts.append([int(count) for own in (side > 0, side < 0) for count in (reached[own].sum(), own.sum())])
+    table[["reached", "trials", "baseline_reached", "baseline_trials"]] = counts
+    # Trials that stop at the cap are alike in that alone.
+    capped = (table.reached < table.trials) | (table.baseline_reached < table.baseline_trials)
+    never = (table.reached == 0) & (table.baseline_reached == 0)
+    hollow = (table.measure != "step_time") & (never | (capped & (table.verdict == "equivalent")))
+    table.loc[hollow, "verdict"] = "inconclusive"
+    table.loc[hollow | table.method.str.startswith("as coarse"), "blocks_needed"] = pd.NA
+    return table
 
 
 def exponential(value: float) -> float:

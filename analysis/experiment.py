@@ -1,19 +1,20 @@
 """A run or anyone's table, brought to the one shape that the estimators take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from dataclasses import replace
+from typing import TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from factorbench.analysis import quality
+from factorbench.analysis.cells import Cells, Codes, Experiment, Floats
 from factorbench.design.factors.compiler import in_framework
 from factorbench.errors import BadInput, unknown
-from factorbench.store.reader import Run
+from factorbench.store.reader import Run, column_of
 
-Floats = NDArray[np.floating[Any]]
-Codes = NDArray[np.intp]
+_OF_QUALITY = ("reached", "quality_steps", "quality_seconds", "every_steps")
 
 
 class Options(TypedDict, total=False):
@@ -33,67 +34,51 @@ class Options(TypedDict, total=False):
     """Take interactions of more factors than this for noise, which gives an unreplicated design its error."""
 
 
-@dataclass(frozen=True)
-class Cells:
-    """One workload's observations: one for each block and cell or, without blocks, one for each row."""
-
-    workload: str | None
-    factors: tuple[str, ...]
-    levels: tuple[tuple[str, ...], ...]
-    """For each factor, the baseline first."""
-    codes: Codes
-    """Cells by factors: the level that each cell has. Only cells with an observation are listed."""
-    cell: Codes
-    y: Floats
-    """The log of the time or, if `linear`, the response itself."""
-    block: Codes | None
-    blocks: tuple[object, ...]
-    rows: pd.DataFrame
-    """The included rows, with their `y`, `cell`, `block` and evidence."""
-
-
-@dataclass(frozen=True)
-class Experiment:
-    parts: tuple[Cells, ...]
-    measure: str
-    linear: bool = False
-    higher_is_better: bool = False
-    margin: float = 0.02
-    order: int | None = None
-
-
 def of(data: "Run | pd.DataFrame", **options: Unpack[Options]) -> Experiment:
-    return of_run(data, **options) if isinstance(data, Run) else of_table(data, **options)
+    if not isinstance(data, Run):
+        return of_table(data, **options)
+    study = of_run(data, **options)
+    to_quality = any(cells.measure == "time_to_quality" for cells in study.parts)
+    return quality.measuring(study, quality.TIME) if to_quality and not study.linear else study
 
 
 def of_run(run: Run, check: bool = False, **options: Unpack[Options]) -> Experiment:
     """The main cells, without the controls. With `check`, those of the blocks that ran solo as a check."""
     design, trials = run._record.design, run.trials
     main = trials[(trials.role == "main") & (trials.check == check) & ~trials.superseded]
-    defaults: Options = {"factors": list(design.factors), "block": "block", "by": "workload", "margin": design.margin}
+    defaults: Options = {"factors": run._factors, "block": "block", "by": "workload", "margin": design.margin}
     defaults["response"] = "seconds_per_unit"
-    order = {name: list(levels) for name, levels in design.factors.items()}
+    order = {column_of(name): list(levels) for name, levels in design.factors.items()}
     order["workload"] = [workload.label for workload in design.workloads]
     if "compiler" in order:
         frameworks = [workload.framework for workload in design.workloads]
         order["compiler"] = [in_framework(level, each) for level in order["compiler"] for each in frameworks]
-    measure = options.get("response", "step_time")
-    return _shaped(main, main.included.to_numpy(bool), order, measure, defaults | options, with_evidence=True)
+    if design.measure == "quality" and "quality_seconds" in main:
+        defaults["response"] = "quality_seconds"
+    options["baselines"] = {column_of(name): level for name, level in options.get("baselines", {}).items()}
+    study = _shaped(main, main.included.to_numpy(bool), order, defaults | options, of_run=True)
+    if "response" in options:
+        return study
+    measures = main[main.included].groupby("workload").measure.unique()
+    for workload, found in measures.items():
+        if len(found) > 1:
+            raise BadInput(f"{workload} was measured by {' and by '.join(found)}; set its `measure` to one of them")
+    named = (replace(cells, measure=next(iter(measures.get(cells.workload, [""])))) for cells in study.parts)
+    return replace(study, parts=tuple(named))
 
 
 def of_table(table: pd.DataFrame, **options: Unpack[Options]) -> Experiment:
     if "response" not in options or not options.get("factors"):
         raise BadInput("a table needs the names of its `response` and its `factors`")
-    return _shaped(table, np.ones(len(table), bool), {}, options["response"], options, with_evidence=False)
+    return _shaped(table, np.ones(len(table), bool), {}, options, of_run=False)
 
 
 def _shaped(
     table: pd.DataFrame,
     included: NDArray[np.bool_],
     order: Mapping[str, Sequence[str]],
-    measure: str,
     options: Options,
-    with_evidence: bool,
+    of_run: bool,
 ) -> Experiment:
     response, block, by = options["response"], options.get("block"), options.get("by")
     factors = (options["factors"],) if isinstance(options["factors"], str) else tuple(options["factors"])
@@ -113,7 +98,7 @@ def _shaped(
             raise BadInput(unknown(f"level of {name}", str(level), ordered[name]))
         ordered[name] = list(dict.fromkeys([first, *ordered[name]]))
 
-    evidence = [name for name in table if with_evidence and str(name).startswith("evidence")]
+    evidence = [name for name in table.columns if of_run and (name.startswith("evidence") or name in _OF_QUALITY)]
     rows = table[evidence].reset_index(drop=True).assign(y=y, block=table[block].to_numpy() if block else 0)
     parts = []
     for workload in ordered[by] if by else [None]:
@@ -128,10 +113,9 @@ def _shaped(
             pd.Index(each).get_indexer(pd.Index(names[name][own])) for name, each in zip(factors, levels, strict=True)
         ]
         coded = np.array(columns, np.intp).reshape(len(factors), int(own.sum())).T
-        parts.append(_cells(workload, factors, levels, coded, rows[own], blocked=block is not None))
-    return Experiment(
-        tuple(parts), measure, linear, higher_is_better, options.get("margin", 0.02), options.get("order")
-    )
+        shown = tuple(name.removeprefix("factor.") if of_run else name for name in factors)
+        parts.append(replace(_cells(workload, shown, levels, coded, rows[own], block is not None), measure=response))
+    return Experiment(tuple(parts), linear, higher_is_better, options.get("margin", 0.02), options.get("order"))
 
 
 def _check(table: pd.DataFrame, response: str, labels: Sequence[str], options: Options) -> None:

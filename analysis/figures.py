@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis import experiment, findings, style, words
+from factorbench.analysis import diagnostics, experiment, findings, style, words
+from factorbench.analysis.cells import Cells, Experiment
 from factorbench.analysis.effects import exponential
-from factorbench.analysis.experiment import Cells, Experiment, Options
+from factorbench.analysis.experiment import Options
 from factorbench.analysis.intervals import Estimator
 from factorbench.errors import BadInput
 from factorbench.store.reader import Run
@@ -196,4 +197,36 @@ def turns_plot(logs: pd.DataFrame, source: str, most_cells: int = 7) -> "Figure"
             axes.locator_params(axis="x", integer=True)
             axes.legend(fontsize=6.5)
         figure.supylabel("Time over the trial's median", fontsize=9)
+    return figure
+
+
+def curves_plot(run: Run, source: str) -> "Figure":
+    """Each trial's held-out quality against its training time."""
+    trials = run.trials[run.trials.included & (run.trials.role == "main")]
+    cells = diagnostics.turn_logs(trials, run.turns, run._factors)[["launch", "turn", "workload", "cell"]]
+    turns = run.turns.merge(cells.rename(columns={"launch": "trial"}))
+    goals = {
+        each.label: each.goal
+        for each in run._record.design.workloads
+        if each.goal and each.label in set(turns.workload)
+    }
+    across = min(3, len(goals))
+    down = math.ceil(len(goals) / across)
+    with style.drawing(0.4 + 2.5 * down, source) as figure:
+        for place, (workload, goal) in enumerate(goals.items(), 1):
+            axes = figure.add_subplot(down, across, place)
+            for index, (cell, own) in enumerate(turns[turns.workload == workload].groupby("cell")):
+                for number, (_, curve) in enumerate(own.groupby("trial")):
+                    label = None if number else cell or "a trial"
+                    axes.plot(
+                        curve.seconds.cumsum(),
+                        curve.quality,
+                        linewidth=0.8,
+                        markersize=2,
+                        label=label,
+                        **style.series(index),
+                    )
+            axes.axhline(goal.target, color=style.GREY, linewidth=0.8, linestyle="--", label="target")
+            axes.set(title=workload, xlabel="Training time (s)", ylabel=goal.metric)
+            axes.legend(fontsize=7)
     return figure

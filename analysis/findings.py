@@ -7,9 +7,10 @@ from typing import Unpack
 
 import pandas as pd
 
-from factorbench.analysis import contrasts, controls, costs, diagnostics, effects, experiment, variance
+from factorbench.analysis import contrasts, controls, costs, diagnostics, effects, experiment, quality, variance
+from factorbench.analysis.cells import Experiment
 from factorbench.analysis.effects import Effect
-from factorbench.analysis.experiment import Experiment, Options
+from factorbench.analysis.experiment import Options
 from factorbench.hardware import topology
 from factorbench.store.reader import Run
 from factorbench.store.records import RunRecord
@@ -67,8 +68,8 @@ def of_table(table: pd.DataFrame, name: str, warnings: list[str], **options: Unp
 
 def of_run(run: Run, **options: Unpack[Options]) -> Findings:
     record, trials = run._record, run.trials
-    factors = list(record.design.factors)
-    study = experiment.of_run(run, **options)
+    factors = run._factors
+    study = experiment.of(run, **options)
     main = effects.estimated(study, contrasts.main)
     counted = trials[trials.included & (trials.role == "main") & ~trials.check]
     logs = diagnostics.turn_logs(counted, run.turns, factors)
@@ -86,6 +87,12 @@ def of_run(run: Run, **options: Unpack[Options]) -> Findings:
             columns=["workload", "levels", "reason"],
         ),
     }
+    if any(cells.measure == quality.TIME for cells in study.parts):
+        parts = [
+            effects.tabulate(quality.measuring(study, each), contrasts.main)
+            for each in (quality.STEPS, quality.STEP_TIME)
+        ]
+        tables["split"] = pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)
     warnings = [
         *_of_controls(run, tables),
         *_of_trials(run),
@@ -114,12 +121,25 @@ def _estimates(study: Experiment, main: list[Effect]) -> dict[str, pd.DataFrame]
 
 
 def _cells(trials: pd.DataFrame, factors: list[str], record: RunRecord) -> pd.DataFrame:
-    same = ["unit", "device_batch", "global_batch", "learning_rate", "threads", "parameters", "gradient_bytes"]
-    mean = ["step_seconds", "setup_seconds", "first_steps_seconds", "warm_up_seconds"]
+    same = [
+        "measure",
+        "unit",
+        "device_batch",
+        "global_batch",
+        "learning_rate",
+        "threads",
+        "parameters",
+        "gradient_bytes",
+    ]
+    mean = ["step_seconds", "setup_seconds", "first_steps_seconds", "warm_up_seconds", "input_wait_share"]
+    trials = trials.assign(input_wait_share=trials.input_wait_seconds / trials.seconds)
     grouped = trials.groupby(["workload", *factors])
     table = grouped[same].first().join(grouped[mean].mean()).join(grouped[["steps", "skipped_steps"]].sum())
     table = table.assign(units_per_second=1 / grouped.seconds_per_unit.mean(), n=grouped.size()).reset_index()
-    order = {"workload": [each.label for each in record.design.workloads], **record.design.factors}
+    order = {
+        "workload": [each.label for each in record.design.workloads],
+        **dict(zip(factors, record.design.factors.values(), strict=True)),
+    }
 
     def position(column: "pd.Series[str]") -> "pd.Series[int]":
         listed = list(order[str(column.name)])
@@ -186,5 +206,9 @@ def _of_trials(run: Run) -> Iterator[str]:
         yield f"{late} trials compiled a graph inside a timed turn, and their times include it."
     if skipping := int((trials.skipped_steps > 0.1 * trials.steps).sum()):
         yield f"In {skipping} trials loss scaling skipped over a tenth of the timed steps, which then ran no optimizer."
-    for reason in trials.schedule_reason[~trials.check].dropna().unique():
-        yield f"A group ran solo, since {reason}"
+    for reason in trials.schedule_reason.dropna().unique():
+        if "memory" in reason:
+            yield f"A group ran solo, since {reason}"
+    shares = (trials.input_wait_seconds / trials.seconds).groupby(trials.workload).mean()
+    for workload, share in shares[shares > 0.1].items():
+        yield f"{workload} waited for its input for {share:.0%} of its time, which dilutes every other effect."

@@ -1,14 +1,14 @@
 """A contrast's estimate and standard error. The block, or without blocks the row, is the replicate."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from scipy import special
 
 from factorbench.analysis import terms
-from factorbench.analysis.experiment import Cells, Floats
+from factorbench.analysis.cells import Cells, Floats
 
 ALPHA = 0.05
 
@@ -57,6 +57,17 @@ class Estimator:
 
     def estimate(self, weights: Floats) -> Estimate | None:
         """None where the data cannot tell the contrast from the blocks, or hold none of its cells."""
+        found, coarse = self._from_spread(weights), self._cells.resolution
+        if found is None or coarse is None or math.isnan(found.error):
+            return found
+        # At worst, every cell on one side of the contrast lies as low as it can.
+        finest = max(float(weights.clip(0) @ coarse), float(-weights.clip(max=0) @ coarse))
+        floor = finest / float(special.stdtrit(found.freedom, 1 - ALPHA / 2))
+        return (
+            found if floor <= found.error else replace(found, error=floor, method="as coarse as the evaluation period")
+        )
+
+    def _from_spread(self, weights: Floats) -> Estimate | None:
         used = np.flatnonzero(weights)
         if not len(used):
             return None

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from factorbench.analysis.experiment import Cells, Codes, Floats
+from factorbench.analysis.cells import Cells, Codes, Floats
 
 Term = tuple[int, ...]
 """The factors of a main effect or an interaction."""

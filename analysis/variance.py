@@ -10,7 +10,8 @@ import pandas as pd
 from scipy import special
 
 from factorbench.analysis import experiment, terms
-from factorbench.analysis.experiment import Cells, Codes, Experiment, Floats, Options
+from factorbench.analysis.cells import Cells, Codes, Experiment, Floats
+from factorbench.analysis.experiment import Options
 from factorbench.errors import BadInput, unknown
 from factorbench.store.reader import Run
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from factorbench.analysis.findings import Findings, records
 from factorbench.analysis.words import NONE, Row, number, p_value, ratio, span
+from factorbench.store.reader import column_of
 
 Columns = Mapping[str, Callable[[Row], object]]
 
@@ -54,6 +55,18 @@ def _change(row: Row) -> str:
     return f"{row['factor']}: {row['level']} vs {row['baseline']}"
 
 
+def _reached(row: Row) -> str | None:
+    return (
+        row.get("trials") and f"{row['reached']}/{row['trials']} vs {row['baseline_reached']}/{row['baseline_trials']}"
+    )
+
+
+_MEASURES = {
+    "wall_time": "wall time",
+    "mllog_time": "run_start to run_stop",
+    "pattern": "its output",
+    "restricted_mean_time_to_quality": "restricted mean time to quality",
+}
 WORKLOAD: Columns = {"Workload": field("workload")}
 _NAMED: Columns = {**WORKLOAD, "Change": _change}
 _ESTIMATE: Columns = {
@@ -79,14 +92,24 @@ def of(found: Findings) -> Iterator[View]:
 
 def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
     linear = found.study.linear
-    factors = {name: field(name) for cells in found.study.parts[:1] for name in cells.factors}
+    factors = {name: field(column_of(name)) for cells in found.study.parts[:1] for name in cells.factors}
     meaning = "The level less the baseline." if linear else "The level's time over the baseline's: above 1 is slower."
     spread = (lambda name: scaled(name)) if linear else percent
     return {
         "effects": (
             "Main effects",
             f"{meaning} Intervals are not adjusted; verdicts are, by Holm's method.",
-            {**_NAMED, **_JUDGED, "Averaged over": field("over")},
+            {**_NAMED, "Measure": lambda row: _MEASURES.get(row["measure"]), **_JUDGED, "Reached": _reached}
+            | {"Averaged over": field("over")},
+        ),
+        "split": (
+            "Steps to the target × time for a step",
+            "The two ratios multiply to the main effect. No interval on steps is finer than the evaluation period.",
+            {
+                **_NAMED,
+                "Part": lambda row: "time for a step" if row["measure"] == "step_time" else "steps to the target",
+            }
+            | dict(_JUDGED),
         ),
         "controls": (
             "Controls",
@@ -171,7 +194,13 @@ def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
             "Means over included trials. Set-up and the first two steps are outside every estimate.",
             {**WORKLOAD, **factors, "n": field("n"), "Step, ms": scaled("step_seconds", 1000)}
             | {"Throughput": lambda row: f"{number(row['units_per_second'])} {row['unit']}/s"}
-            | {"Batch": lambda row: f"{row['global_batch'] // row['device_batch']} × {row['device_batch']:,}"}
+            | {
+                "Batch": lambda row: (
+                    row["device_batch"]
+                    and f"{row['global_batch'] / row['device_batch']:.0f} × {row['device_batch']:,.0f}"
+                )
+            }
+            | {"Waiting for input": percent("input_wait_share")}
             | {"Learning rate": scaled("learning_rate"), "Gradients, MB": scaled("gradient_bytes", 1e-6)}
             | {"Set-up, s": scaled("setup_seconds"), "First steps, s": scaled("first_steps_seconds")}
             | {

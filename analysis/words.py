@@ -39,8 +39,11 @@ def sentence(row: Row, margin: float) -> str:
     change, base = f"{row['factor']}={row['level']}", row["baseline"]
     if "ratio" in row:
         # Under these two factors a step is not the same amount of work.
-        work = " for the same work" if row["factor"] in ("devices", "batch") else ""
+        work = " for the same work" if row["factor"] in ("devices", "batch") and row["measure"] == "step_time" else ""
         claim = f"{change} takes {ratio(row['ratio'])}× as long as {base}{work}"
+        if row.get("trials"):
+            counts = f"{row['reached']}/{row['trials']} against {row['baseline_reached']}/{row['baseline_trials']}"
+            claim += f" to the target, in means restricted to the cap; {counts} reached it"
     else:
         claim = f"{row['measure']} at {change} less that at {base} is {number(row['difference'])}"
     if row["low"] is None:

@@ -9,12 +9,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from factorbench.store.reader import load
+    from factorbench.worker.own_loop import steps
+    from factorbench.workloads.contract import Setting, Training
 
 __version__ = "0.1.0"
-__all__ = ["load"]
+__all__ = ["Setting", "Training", "load", "steps"]
 
 # Every rank imports this package, and a rank must start without pandas or pydantic.
-_HOMES = {"load": "factorbench.store.reader"}
+_HOMES = {
+    "load": "factorbench.store.reader",
+    "steps": "factorbench.worker.own_loop",
+    "Setting": "factorbench.workloads.contract",
+    "Training": "factorbench.workloads.contract",
+}
 
 
 def __getattr__(name: str) -> object:

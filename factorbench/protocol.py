@@ -14,6 +14,7 @@ class Job:
     """All that one process needs to know to become a rank."""
 
     workload: str
+    """A name, or the path of a file."""
     framework: str
     platform: str
     size: str
@@ -24,6 +25,9 @@ class Job:
     precision: str = "fp32"
     compiler: str = "none"
     interconnect: str = "inherited"
+    parallelism: str = "data"
+    problem: str = "all"
+    data: str | None = None
     rank: int = 0
     threads: int = 1
     cores: list[int] = field(default_factory=list)
@@ -36,6 +40,8 @@ class Job:
 @dataclass(frozen=True)
 class Hello:
     rank: int
+    ranks: int | None = None
+    """Given by a user's loop, whose launcher decides how many there are."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,17 @@ class TurnDone:
     """Graphs compiled inside this turn."""
     socket_bytes: int | None
     shm_bytes: int
+    input_wait_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Asks for `Evaluated`."""
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    quality: float
 
 
 @dataclass(frozen=True)
@@ -89,6 +106,10 @@ class Observed:
     tf32: dict[str, bool] = field(default_factory=dict)
     """For `matmul` and `convolution`: whether a float32 test product came back rounded to TF32."""
     compiled_graphs: int = 0
+    parallelism: str | None = None
+    local_parameters: int | None = None
+    least_sent_bytes: int | None = None
+    """By all ranks in one step, where that is not a ring all-reduce of the gradients."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +119,11 @@ class Failed:
     """Unix time. The first rank to fail is the cause; the others fail because it is gone."""
 
 
-Message = Hello | Ready | Turn | TurnDone | Finish | Observed | Failed
+Message = Hello | Ready | Turn | TurnDone | Evaluate | Evaluated | Finish | Observed | Failed
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
+CONTROL_VARIABLE = "FACTORBENCH_CONTROL"
+"""Names the socket to a user's command."""
+EXIT_FILE = "exit.json"
 PROBE_MARK = "factorbench probe: "
 SOCKET_NAME = "control"
 LIMITED_LINK = "limited"

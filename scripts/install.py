@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PINS = ROOT / "constraints.txt"
 BUILDS = ("12.6", "13", "cpu")
 FRAMEWORKS = ("torch", "tensorflow")
+_BESIDE_TENSORFLOW = ("tensorflow[and-cuda]", "keras", "pillow", "sacrebleu", "scikit-learn", "sentencepiece")
 _CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
 
 
@@ -66,27 +67,33 @@ class Environment:
             )
 
     def torch(self) -> None:
+        self._torch_build()
+        self.package("torch")
+
+    def _torch_build(self) -> None:
         # PyPI's build for Linux is the CUDA 13 one, and runs on a CPU too.
         index = os.environ.get("TORCH_INDEX") or (_CUDA_12_INDEX if self.build == "12.6" else "")
-        before = self._state.get("torch", " ").partition(" ")[2]
+        before = self._state.get("torch build", " ").partition(" ")[2]
         index = index or (before if before != _CUDA_12_INDEX and self.build == "cpu" else "")
-        if not self._lacks("torch", index):
+        if not self._lacks("torch build", index):
             return
-        if "torch" in self._state and before != index:
+        if "torch build" in self._state and before != index:
             # The builds share a version, so pip would keep the old one; and their CUDA libraries share file names.
             listed = json.loads(_pip(self.python, "list", "--format=json"))
             names = [each["name"] for each in listed if each["name"].startswith(("torch", "nvidia-", "cuda-"))]
             _pip(self.python, "uninstall", "--yes", *(name for name in names if name != "nvidia-ml-py"))
-            self._save(torch=" removed")
-        self._install("torch", index, self.python, "torch", "torchvision", *(["--index-url", index] if index else []))
+            self._save(**{"torch build": " removed", "torch": ""})
+        self._install(
+            "torch build", index, self.python, "torch", "torchvision", *(["--index-url", index] if index else [])
+        )
 
     def tensorflow(self) -> None:
         if self.build == "cpu":
             if self._lacks("tensorflow", "cpu"):
-                self._install("tensorflow", "cpu", self.python, "tensorflow", "keras")
+                self._install("tensorflow", "cpu", self.python, "--editable", f"{ROOT}[tensorflow]")
         elif self._lacks("tensorflow", "cuda"):
             # Its CUDA wheels and torch's overwrite each other's NCCL. The conductor looks for this interpreter.
-            self._install("tensorflow", "cuda", _python_in(self.prefix / "tensorflow"), "tensorflow[and-cuda]", "keras")
+            self._install("tensorflow", "cuda", _python_in(self.prefix / "tensorflow"), *_BESIDE_TENSORFLOW)
 
     def frameworks_of(self, design: str, options: list[str]) -> list[str]:
         command = [str(self.python), "-m", "factorbench", "plan", design, "--json", *options]

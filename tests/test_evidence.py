@@ -4,6 +4,7 @@ import pytest
 
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell, Seen
+from factorbench.design.model import Workload
 from factorbench.protocol import Observed
 from factorbench.readers import nccl_log, text
 from tests.support import gpu
@@ -18,7 +19,9 @@ TWO_NODES = "nccl2.12_2nodes_p2p_and_net_ib.log"
 
 def status(factor, level, platform="cuda", link="NV12", rank=None, **seen):
     """Of two ranks that took ten steps in a second, so that a ring all-reduce sends 2 GB."""
-    cell = Cell("ncf", "torch", platform, {"devices": "2", factor: level}, 8, gpus=(gpu(0), gpu(1)), links=(link,))
+    cell = Cell(
+        Workload(name="ncf"), platform, {"devices": "2", factor: level}, 8, gpus=(gpu(0), gpu(1)), links=(link,)
+    )
     ranks = (RANK if rank is None else dataclasses.replace(RANK, **rank),) * 2
     return factors.named(factor).judge(cell, Seen(ranks, steps=10, seconds=1, **seen)).status
 

@@ -15,7 +15,7 @@ from factorbench import workloads
 from factorbench.protocol import Job, Turn
 from factorbench.worker import loop
 from factorbench.worker.torch_backend.peers import Peers
-from factorbench.worker.torch_backend.steppers import Trainer
+from factorbench.worker.torch_backend.trainer import Trainer
 from factorbench.workloads.contract import Setting
 from tests.support import needs_tensorflow_here
 

@@ -1,11 +1,17 @@
 """The things that are trained: a framework-free `SPEC` in each folder, beside one file for each framework."""
 
+import importlib.util
+import sys
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 from factorbench.workloads.contract import Spec
 
-NAMES = ("resnet50", "transformer", "ncf", "allreduce")
+NAMES = (
+    *("resnet50", "ssd", "maskrcnn", "gnmt", "transformer", "ncf", "minigo"),
+    *("bert", "dlrm", "gpt", "resnet18", "drqa", "gemm", "conv", "rnn", "allreduce"),
+)
 FRAMEWORKS = ("torch", "tensorflow")
 
 
@@ -15,10 +21,19 @@ def spec(name: str) -> Spec:
 
 
 def implementation(name: str, framework: str) -> ModuleType:
-    """The module whose `build(setting)` makes the workload. Importing it imports the framework."""
-    return import_module(f"{__name__}.{name}.in_{framework}")
+    """The module whose `build(setting)` makes the workload. `name` may be a file. This imports the framework."""
+    if not name.endswith(".py"):
+        return import_module(f"{__name__}.{name}.in_{framework}")
+    # As when it runs as a script, the file may import those beside it.
+    sys.path.insert(0, str(Path(name).parent))
+    found = importlib.util.spec_from_file_location("__workload__", name)
+    assert found is not None
+    assert found.loader is not None
+    sys.modules[found.name] = module = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
 
 
 def label(name: str, framework: str) -> str:
     """A workload as a design names it."""
-    return name if framework == "torch" else f"{name}:{framework}"
+    return f"{name}:{framework}" if framework == "tensorflow" else name

@@ -1,6 +1,8 @@
 """Seeded synthetic data. A global batch is the same however many ranks share it, and in every framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,14 @@ from factorbench.workloads.contract import Setting
 
 Batch = tuple[NDArray[np.generic], ...]
 DISTINCT_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The two fields of a `Training` that depend on its data. Synthetic data has nothing to evaluate on."""
+
+    batches: Callable[[int], Iterable[Batch]]
+    evaluate: Callable[[Callable[..., Any]], float] | None = None
 
 
 class Draw:

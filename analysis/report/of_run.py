@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench import workloads
 from factorbench.analysis import diagnostics, figures, views, words
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.report.document import Chapter, Listing, Picture
@@ -22,9 +21,9 @@ def chapter(run: Run, found: Findings) -> Chapter:
     pictures = {picture.key: picture for picture in _pictures(run, found)}
     items: list[View | Picture | Listing] = []
     for each in views.of(found):
-        items += [each, *([pictures[each.key]] if each.key in pictures else [])]
-    if "effects" in pictures:
-        items[:2] = items[1], items[0]
+        drawn = [pictures.pop(each.key)] if each.key in pictures else []
+        items += [*drawn, each] if each.key == "effects" else [each, *drawn]
+    items = [*pictures.values(), *items]
     items += [*_evidence(run), _setup(run), *_listings(run)]
     design = run._record.design
     return Chapter(
@@ -41,7 +40,7 @@ def _pictures(run: Run, found: Findings) -> Iterator[Picture]:
         cut = f" The first {_MOST_ROWS} of {len(effects)} are drawn." * (len(effects) > _MOST_ROWS)
         unproven = " A question mark stands for unknown evidence." * bool((effects.evidence == "unknown").any())
         forest = figures.forest_plot(effects[:_MOST_ROWS], found.study.margin, found.source)
-        yield Picture("effects", forest, f"Main effects on the time for a unit of work. {bars}{cut}{unproven}")
+        yield Picture("effects", forest, f"Main effects. {bars}{cut}{unproven}")
         if len(controls):
             yield Picture(
                 "controls", figures.forest_plot(controls, found.study.margin, found.source), f"Controls. {bars}"
@@ -54,8 +53,11 @@ def _pictures(run: Run, found: Findings) -> Iterator[Picture]:
             drawn = figures.bandwidth_plot(found.tables["bandwidth"], found.source)
             yield Picture("bandwidth", drawn, f"Measured against predicted cost of each rate limit. {bars}")
     trials = run.trials[run.trials.included & (run.trials.role == "main") & ~run.trials.check]
+    if "split" in found.tables:
+        caption = f"Held-out quality, a line for each of {len(trials)} trials. {found.source}."
+        yield Picture("split", figures.curves_plot(run, found.source), caption)
     if len(found.tables["variance"]):
-        logs = diagnostics.turn_logs(trials, run.turns, list(run._record.design.factors))
+        logs = diagnostics.turn_logs(trials, run.turns, run._factors)
         caption = f"Each turn's time, as a median over {trials.block.nunique()} blocks. Flat lines have settled."
         yield Picture("variance", figures.turns_plot(logs, found.source), f"{caption} {found.source}.")
 
@@ -69,7 +71,7 @@ def _evidence(run: Run) -> Iterator[View]:
             for name, each in trial.evidence.items():
                 telling = name in design.factors or (name in _ALWAYS_SHOWN and each.status == "verified")
                 if (telling and trial.role == "main") or each.status in ("contradicted", "unknown"):
-                    label = workloads.label(trial.cell.workload, trial.cell.framework)
+                    label = trial.cell.definition.label
                     key = (name, label, trial.cell.levels[name], each.status)
                     counts[key] += 1
                     examples.setdefault(key, each.detail)

@@ -73,8 +73,8 @@ def plan(
                 each.workload,
                 cell_name(each, made),
                 each.role,
-                f"{each.cell.devices} × {each.cell.batch:,}",
-                each.cell.threads,
+                each.cell.devices if each.cell.definition.command else f"{each.cell.devices} × {each.cell.batch:,}",
+                "its own" if each.cell.definition.command else each.cell.threads,
             )
             for each in made.entries
         ]
@@ -97,15 +97,12 @@ def plan(
 
 
 def _as_json(made: "Plan", trials: int) -> dict[str, object]:
-    from factorbench import workloads
-    from factorbench.workloads.contract import Setting
-
     design = made.design
     numbers = {id(entry): number for number, entry in enumerate(made.entries)}
 
     def described(entry: "Entry") -> dict[str, object]:
         cell = entry.cell
-        stated = workloads.spec(cell.workload).hyperparameters(Setting(cell.levels["size"], cell.batch, cell.devices))
+        stated = cell.definition.spec.hyperparameters(cell.setting)
         return {
             **{"workload": entry.workload, "role": entry.role, "levels": dict(cell.levels)},
             **{"device_batch": cell.batch, "global_batch": cell.batch * cell.devices},
@@ -115,7 +112,7 @@ def _as_json(made: "Plan", trials: int) -> dict[str, object]:
     return {
         **{"name": design.name, "platform": design.platform, "blocks": design.blocks, "schedule": design.schedule},
         **{"factors": design.factors, "fixed": design.fixed, "trials": trials, "notes": made.notes},
-        "frameworks": sorted({workload.framework for workload in design.workloads}),
+        "frameworks": sorted({workload.framework for workload in design.workloads if not workload.command}),
         "gpus": [{"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name} for gpu in made.gpus],
         "cells": list(map(described, made.entries)),
         "skipped": [dataclasses.asdict(each) for each in made.skipped],
@@ -151,7 +148,14 @@ def list_all(as_json: Json = False) -> None:
     processors = sum(map(len, host.cores))
     if as_json:
         listed = [
-            {"name": name, "frameworks": spec.frameworks, "title": spec.title, "unit": spec.unit, "batch": spec.batch}
+            {
+                "name": name,
+                "frameworks": spec.frameworks,
+                "title": spec.title,
+                "suite": spec.suite,
+                "unit": spec.unit,
+                "batch": spec.batch,
+            }
             for name, spec in specs.items()
         ]
         return output.print_json(

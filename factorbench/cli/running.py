@@ -80,13 +80,14 @@ def _close(path: Path, said: list[str], as_json: bool) -> bool:
     if as_json:
         output.print_json(found.as_json() | {"run": str(path), "report": str(page)})
     else:
-        analysing.show(found, only=("effects", "controls", "compilation", "bandwidth") if found.main else ("cells",))
+        analysing.show(
+            found, only=("effects", "split", "controls", "compilation", "bandwidth") if found.main else ("cells",)
+        )
         print(f"\nReport: {page}")
     return bool((finished.trials.included | finished.trials.superseded).all())
 
 
 def _close_smoke(whole: "Plan", path: Path, wall_seconds: float, as_json: bool) -> bool:
-    from factorbench import workloads
     from factorbench.conductor import progress, smoke
     from factorbench.store import folder
 
@@ -95,7 +96,7 @@ def _close_smoke(whole: "Plan", path: Path, wall_seconds: float, as_json: bool) 
     trials = [trial for attempt in attempts for trial in attempt.trials]
     cells = [
         {
-            "workload": workloads.label(trial.cell.workload, trial.cell.framework),
+            "workload": trial.cell.definition.label,
             "levels": {name: trial.cell.levels[name] for name in whole.design.factors},
             "role": trial.role,
             "step_seconds": trial.seconds / trial.steps if trial.steps else None,
@@ -116,5 +117,6 @@ def _close_smoke(whole: "Plan", path: Path, wall_seconds: float, as_json: bool) 
             for cell, trial in zip(cells, trials, strict=True)
         ]
         output.print_table("Smoke test", ("Workload", "Levels", "Role", "Step, ms", "Outcome"), sorted(rows, key=str))
-        print(f"\nEstimated duration of all {whole.design.blocks} blocks: about {progress.duration(seconds)}.")
+        bound = "up to" if whole.design.measure == "quality" else "about"
+        print(f"\nEstimated duration of all {whole.design.blocks} blocks: {bound} {progress.duration(seconds)}.")
     return not any(trial.fault for trial in trials)

@@ -17,6 +17,8 @@ from factorbench.design.factors.interconnect import bits_per_second
 from factorbench.protocol import (
     SOCKET_NAME,
     Channel,
+    Evaluate,
+    Evaluated,
     Failed,
     Finish,
     Hello,
@@ -28,7 +30,8 @@ from factorbench.protocol import (
     TurnDone,
 )
 
-M = TypeVar("M", Ready, TurnDone, Observed)
+M = TypeVar("M", Ready, TurnDone, Evaluated, Observed)
+Arrived = list[tuple[int, Message | None]]
 WAKE_SECONDS = 0.2
 _LAST_WORDS_SECONDS, _EXIT_SECONDS = 1, 20
 
@@ -43,6 +46,7 @@ class Arm:
         self._selector = self._stack.enter_context(selectors.DefaultSelector())
         self._processes: list[Process] = []
         self._channels: dict[int, Channel] = {}
+        self.ranks = 0
         self._started = 0.0
         self._oom_kills = failure.oom_kills()
 
@@ -60,7 +64,7 @@ class Arm:
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
         listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(str(folder / SOCKET_NAME))
-        listener.listen(cell.devices)
+        listener.listen(socket.SOMAXCONN)
         self._selector.register(listener, selectors.EVENT_READ)
 
         variables = environment.for_rank(cell, inherited)
@@ -69,11 +73,18 @@ class Arm:
             (folder / "logs").symlink_to(self._logs.absolute())
             variables["NCCL_DEBUG_FILE"] = str(folder / "logs" / "nccl.%p.log")
         try:
-            for job in self._jobs(folder):
-                self._processes.append(launcher.start(job, variables, self.log(job.rank)))
+            self._launch(launcher, variables, folder)
         except OSError as error:
             raise ArmFailed(f"could not start: {error}") from error
         self._started = time.time()
+
+    def _launch(self, launcher: Launcher, variables: Mapping[str, str], folder: Path) -> None:
+        for job in self._jobs(folder):
+            self._processes.append(launcher.start(job, variables, self.log(job.rank)))
+        self.ranks = len(self._processes)
+
+    def _has_died(self, rank: int) -> bool:
+        return self._processes[rank].poll() is not None
 
     def _jobs(self, folder: Path) -> Iterator[Job]:
         cell = self._cell
@@ -85,7 +96,7 @@ class Arm:
         networks = self._stack.enter_context(network.limited(len(cores), rate)) if rate else None
         for rank, own in enumerate(cores):
             yield Job(
-                workload=cell.workload,
+                workload=cell.definition.file or cell.workload,
                 framework=cell.framework,
                 platform=cell.platform,
                 size=cell.levels["size"],
@@ -95,6 +106,9 @@ class Arm:
                 precision=cell.levels["precision"],
                 compiler=cell.levels["compiler"],
                 interconnect=cell.levels["interconnect"],
+                parallelism=cell.levels.get("parallelism", "data"),
+                problem=cell.setting.problem,
+                data=cell.definition.data,
                 rank=rank,
                 threads=cell.threads,
                 cores=list(own),
@@ -102,13 +116,21 @@ class Arm:
                 network_pid=networks[rank] if networks else None,
             )
 
-    def wait_ready(self) -> float:
+    def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
         """The seconds from the start until the last rank had built its model."""
         return max(ready.at for ready in self._gather(Ready, "starting")) - self._started
 
     def turn(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> list[TurnDone]:
         self._send(turn)
         return self._gather(TurnDone, "taking steps", meanwhile)
+
+    def evaluate(self) -> float:
+        """The first rank's. Each has its own batch-norm statistics, so the others' may differ a little."""
+        self._send(Evaluate())
+        return self._gather(Evaluated, "evaluating")[0].quality
+
+    def renew_timeout(self, extra_seconds: float) -> None:
+        self._left_seconds = self._timeout_seconds + extra_seconds
 
     def finish(self) -> list[Observed]:
         self._send(Finish())
@@ -131,15 +153,15 @@ class Arm:
         answers: dict[int, M] = {}
         deadline = time.monotonic() + self._left_seconds
         looked = time.monotonic()
-        while len(answers) < len(self._processes):
-            waiting = [rank for rank in range(len(self._processes)) if rank not in answers]
+        while len(answers) < self.ranks:
+            waiting = [rank for rank in range(self.ranks) if rank not in answers]
             if time.monotonic() > deadline:
                 cause = f"timed out after {self._timeout_seconds:g} s while {doing}; the design's `timeout` sets this"
                 raise ArmFailed(cause, waiting[0])
             # A rank that dies before it connects, or whose child holds its socket, shows only in its exit status.
             dead = False
             if time.monotonic() > looked + (WAKE_SECONDS if kind is Ready else 5):
-                dead, looked = any(self._processes[rank].poll() is not None for rank in waiting), time.monotonic()
+                dead, looked = any(map(self._has_died, waiting)), time.monotonic()
             arrived = list(self._receive(WAKE_SECONDS))
             for rank, message in arrived:
                 if isinstance(message, kind):
@@ -173,7 +195,7 @@ class Arm:
                     rank, self._channels[message.rank] = message.rank, key.data
                 yield rank, message
 
-    def _diagnose(self, arrived: list[tuple[int, Message | None]]) -> ArmFailed:
+    def _diagnose(self, arrived: Arrived) -> Exception:
         processes.wait(self._processes, _LAST_WORDS_SECONDS)
         statuses = {rank: process.poll() for rank, process in enumerate(self._processes)}
         for _ in range(3):  # A connection, its greeting and its last words can each take a read.

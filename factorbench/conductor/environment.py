@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell
 from factorbench.design.factors.variable import SECRET, UNSET
+from factorbench.protocol import CONTROL_VARIABLE
 
 _BEAR_ON_SPEED = (
     *("NCCL_", "CUDA_", "CUDNN_", "CUBLAS_", "NVIDIA_TF32", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "PYTORCH_"),
@@ -13,7 +14,7 @@ _BEAR_ON_SPEED = (
 )
 _NOT_OURS = ("TF_VAR_", "TF_CLI_")
 """Terraform's."""
-_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
+_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG", CONTROL_VARIABLE)
 
 
 def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -28,6 +29,9 @@ def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
         "OMP_WAIT_POLICY": "PASSIVE",
         "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in cell.gpus),
     }
+    if cell.definition.command:
+        # The command's thread counts are its own, and `env.OMP_NUM_THREADS` sets them.
+        variables = {name: value for name, value in variables.items() if not name.endswith("_NUM_THREADS")}
     if cell.framework == "tensorflow":
         variables["KERAS_BACKEND"] = "tensorflow"
     if cell.platform == "cuda":
@@ -36,7 +40,7 @@ def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
             "NCCL_DEBUG": "INFO",
             "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH,P2P,SHM,NET",
         }
-    else:
+    elif not cell.definition.command:
         variables["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         # Inductor would otherwise compile a test program for each vector width, for 15 s in every launch.
         variables["TORCHINDUCTOR_VEC_ISA_OK"] = inherited.get("TORCHINDUCTOR_VEC_ISA_OK", "1")

@@ -39,6 +39,12 @@ def blame(reports: Mapping[int, Failed], statuses: Mapping[int, int | None], ker
     return ArmFailed("a rank closed its connection to the conductor")
 
 
+def of_command(status: int, last_lines: str, kernel_killed: bool) -> ArmFailed:
+    how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+    short_of_memory = bool(_OUT_OF_MEMORY.search(last_lines)) or (status == -signal.SIGKILL and kernel_killed)
+    return ArmFailed(f"the command {how}{', out of memory' * short_of_memory}", out_of_memory=short_of_memory)
+
+
 def _short(error: str) -> str:
     return " ".join(error.split())[:_LONGEST_CAUSE]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from factorbench import workloads
-from factorbench.conductor import environment, pacing
+from factorbench.conductor import environment, pacing, quality
+from factorbench.conductor.command_arm import Ended
 from factorbench.conductor.failure import ArmFailed
 from factorbench.conductor.processes import Launcher
 from factorbench.conductor.trial import LiveTrial
@@ -19,7 +19,6 @@ from factorbench.design.plan import Entry, Group, Plan
 from factorbench.protocol import Turn
 from factorbench.store import folder
 from factorbench.store.records import Measured, Software, Trial
-from factorbench.workloads.contract import Setting
 
 _PROCESS_BYTES = 1 << 30
 """About what a framework takes before it holds a model."""
@@ -53,7 +52,7 @@ def measure(group: Group, attempt: int, into: Path, context: Context, launcher: 
         for number, entry in enumerate(group.entries, 1):
             record = _record(group, attempt, number, entry, context)
             record.schedule = schedule
-            record.schedule_reason = reason or ("a check on the turns" if group.check else None)
+            record.schedule_reason = reason or group.reason
             measured.trials.append(record)
             trials.append(LiveTrial(record, into / str(number), context.plan.design.timeout_seconds, measured))
             stack.callback(trials[-1].stop)
@@ -80,20 +79,29 @@ class _Session:
         self._timing = context.plan.design.timing
 
     def run(self) -> None:
-        self._warm_up()
-        if self._live():
-            self._take_turns()
+        if goal := self._trials[0].record.cell.definition.goal:
+            self._start(self._trials)
+            self._context.on_activity("training to its target")
+            for trial in self._live():
+                with self._guard(trial):
+                    quality.train(trial, goal, trial.logs)
+        else:
+            self._warm_up()
+            if self._live():
+                self._take_turns()
         for trial in self._live():
             with self._guard(trial):
                 trial.finish()
 
     def _live(self) -> list[LiveTrial]:
-        return [trial for trial in self._trials if trial.record.status != "failed"]
+        return [trial for trial in self._trials if trial.record.status not in ("failed", "finished")]
 
     def _warm_up(self) -> None:
         self._context.on_activity("starting")
         processes = sum(trial.record.cell.devices for trial in self._trials)
-        if processes * _PROCESS_BYTES < psutil.virtual_memory().available / 2:
+        # A command may turn out to run to its end, and must then have had the machine to itself.
+        is_command = self._trials[0].record.cell.definition.command is not None
+        if not is_command and processes * _PROCESS_BYTES < psutil.virtual_memory().available / 2:
             self._start(self._trials)
         largest = 0
         for number, trial in enumerate(self._trials, 1):
@@ -126,7 +134,7 @@ class _Session:
         for _ in range(pacing.rounds(speeds, turns, self._timing)):
             self._shuffler.shuffle(order)
             for trial, turn in order:
-                if trial.record.status != "failed":
+                if trial in self._live():
                     with self._guard(trial):
                         # An arm that is alone has no predecessor whose clocks it could inherit.
                         trial.take(Turn(turn.steps) if len(self._trials) == 1 else turn)
@@ -134,7 +142,10 @@ class _Session:
     @contextlib.contextmanager
     def _guard(self, trial: LiveTrial) -> Iterator[None]:
         try:
-            yield
+            try:
+                yield
+            except Ended as ending:
+                trial.ended(ending)
         except ArmFailed as error:
             trial.fail(error)
             if error.out_of_memory and trial.record.cell not in self._context.too_large:
@@ -145,7 +156,7 @@ class _Session:
 
 def _record(group: Group, attempt: int, number: int, entry: Entry, context: Context) -> Trial:
     cell, host = entry.cell, context.plan.host
-    spec = workloads.spec(cell.workload)
+    spec = cell.definition.spec
     return Trial(
         trial=f"{folder.attempt_name(group.block, group.name, attempt)}/{number}",
         block=group.block,
@@ -157,12 +168,13 @@ def _record(group: Group, attempt: int, number: int, entry: Entry, context: Cont
         unit=spec.unit,
         cell=cell,
         seed=group.seed,
-        hyperparameters=dict(spec.hyperparameters(Setting(cell.levels["size"], cell.batch, cell.devices, group.seed))),
+        hyperparameters=dict(spec.hyperparameters(cell.setting)),
+        measure="time_to_quality" if cell.definition.goal else "step_time",
         variables=environment.given(cell, context.inherited),
         inherited=environment.recorded(context.inherited),
         host=host.name,
         driver=host.inventory.driver,
-        versions={"factorbench": context.software.factorbench, **context.software.frameworks[cell.framework]},
+        versions={"factorbench": context.software.factorbench, **context.software.frameworks.get(cell.framework, {})},
         commit=context.software.commit,
         started=now(),
     )

@@ -68,7 +68,8 @@ def _run_blocks(context: Context, path: Path, deadline: float | None) -> None:
 def _run_block(block: list[Group], context: Context, path: Path, bar: Bar) -> None:
     plan = context.plan
     name = f"{'solo ' * block[0].check}block {block[0].block}"
-    in_torch = sorted({entry.cell.workload for entry in plan.entries if entry.cell.framework == "torch"})
+    built_in = [entry.cell for entry in plan.entries if not entry.cell.definition.is_own]
+    in_torch = sorted({cell.workload for cell in built_in if cell.framework == "torch"})
     with contextlib.closing(Launcher(plan.host.interpreters, in_torch, plan.design.timeout_seconds)) as launcher:
         for group in block:
             context.on_activity = lambda activity, group=group: bar.show(f"{name}, {group.name}: {activity}")  # type: ignore[misc]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from factorbench.conductor import pacing
 from factorbench.design.model import Timing
-from factorbench.design.plan import Plan
+from factorbench.design.plan import Entry, Plan
 from factorbench.store.folder import Attempt
 from factorbench.store.records import Trial
 
@@ -14,14 +14,30 @@ _FEW_STEPS = Timing(seconds=1, turn_seconds=1, lead_in_seconds=0, warm_up_second
 
 def shortened(plan: Plan) -> Plan:
     brief = plan.design.model_copy(update={"blocks": 1, "solo_blocks": 0, "timing": _FEW_STEPS})
+    groups = {name: tuple(map(_briefly, entries)) for name, entries in plan.groups.items()}
     note = "A smoke test: its few steps are too short to compare."
-    return dataclasses.replace(plan, design=brief, notes=(*plan.notes, note))
+    return dataclasses.replace(plan, design=brief, groups=groups, notes=(*plan.notes, note))
+
+
+def _briefly(entry: Entry) -> Entry:
+    """A trial that trains to a target stops after one evaluation."""
+    workload = entry.cell.definition
+    if workload.goal is None:
+        return entry
+    goal = workload.goal.model_copy(update={"every_steps": 6, "cap_seconds": 1e-6})
+    return dataclasses.replace(
+        entry, cell=dataclasses.replace(entry.cell, definition=workload.model_copy(update={"goal": goal}))
+    )
 
 
 def estimate_seconds(plan: Plan, tried: Sequence[Attempt], wall_seconds: float) -> float:
     """For the whole of `plan`: the smoke test's own overhead in each block, and the steps that the design asks for."""
     design = plan.design
     groups = [[trial for trial in attempt.trials if trial.status == "finished"] for attempt in tried]
+    if goals := [entry.cell.definition.goal for entry in plan.entries if entry.cell.definition.goal]:
+        # At worst every trial runs to its cap.
+        return design.blocks * (wall_seconds + sum(goal.cap_seconds for goal in goals))
+    groups = [[trial for trial in group if trial.measure == "step_time"] for group in groups]
     trials = [trial for group in groups for trial in group]
     overhead = wall_seconds - sum(trial.seconds for trial in trials)
     seconds = design.blocks * (overhead + sum(_stepping_seconds(group, design.timing) for group in groups if group))

@@ -1,44 +1,55 @@
 """One trial, from the start of its arm to its record."""
 
+import dataclasses
 import itertools
 import statistics
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from factorbench.conductor import failure
+from factorbench.conductor import command_output, failure
 from factorbench.conductor.arm import Arm
+from factorbench.conductor.command_arm import CommandArm, Ended
 from factorbench.conductor.failure import ArmFailed
 from factorbench.conductor.meter import Meter
 from factorbench.conductor.processes import Launcher
-from factorbench.protocol import Turn, TurnDone
+from factorbench.protocol import Observed, Turn, TurnDone
 from factorbench.store import evidence
 from factorbench.store.records import Measured, StepRow, Trial, TurnRow
 
+FIRST_STEPS = 2
+"""DDP rebuilds its buckets in the second step, so that one is no more typical than the first."""
 _MOST_UNSETTLED_STEPS = 30
 """A loss scale starts at 2¹⁶ and halves with each skipped step, so this many are enough to find it."""
 
 
 class LiveTrial:
     def __init__(self, record: Trial, logs: Path, timeout_seconds: float, measured: Measured) -> None:
-        self.record, self._logs, self._measured = record, logs, measured
-        self._arm = Arm(record.cell, record.seed, logs, timeout_seconds)
+        self.record, self.logs, self._measured = record, logs, measured
+        self._arm = (CommandArm if record.cell.definition.command else Arm)(
+            record.cell, record.seed, logs, timeout_seconds
+        )
         self._meter = Meter(record.cell.gpus)
         self._turns = 0
         self.started = False
+        self._started_at = 0.0
         self.step_seconds = 0.0
         """As the warm-up found it."""
 
     def start(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
         self.started = True
+        self._started_at = time.time()
+        self._meter.begin()
         self._arm.start(launcher, inherited)
 
     def wait_ready(self) -> None:
-        self.record.setup_seconds = self._arm.wait_ready()
+        self.record.setup_seconds = self._arm.wait_ready(self._meter.sample)
+
+    def first_steps(self) -> None:
+        self.record.first_steps_seconds = _slowest(self._arm.turn(Turn(FIRST_STEPS)))
 
     def warm_up(self, least_seconds: float) -> None:
-        # DDP rebuilds its buckets in the second step, so that one is no more typical than the first.
-        self.record.first_steps_seconds = _slowest(self._arm.turn(Turn(2)))
+        self.first_steps()
         spent, unsettled, steps = 0.0, 0, 1
         while True:
             done = self._arm.turn(Turn(steps))
@@ -54,10 +65,13 @@ class LiveTrial:
 
     def take(self, turn: Turn) -> None:
         record, measured = self.record, self._measured
-        self._turns += 1
         started = time.time()
+        if goal := record.cell.definition.goal:
+            # Training has the cap for its limit, so the time-out is for each turn and its evaluation.
+            self._arm.renew_timeout(goal.cap_seconds)
         self._meter.begin()
         done = self._arm.turn(turn, self._meter.sample)
+        self._turns += 1
         readings = self._meter.end(record.trial, self._turns, max(each.lead_in_seconds for each in done))
         row = TurnRow(
             trial=record.trial,
@@ -70,11 +84,14 @@ class LiveTrial:
             nvlink_bytes=readings.nvlink_bytes,
             sm_clock_mhz=readings.mean("sm_clock_mhz"),
             power_watts=readings.mean("power_watts"),
+            input_wait_seconds=max(
+                (each.input_wait_seconds for each in done if each.input_wait_seconds is not None), default=None
+            ),
         )
         measured.turns.append(row)
         measured.telemetry += readings.rows
         step_seconds = map(max, zip(*(each.step_seconds for each in done), strict=True))
-        losses = map(statistics.fmean, zip(*(each.losses for each in done), strict=True))
+        losses = map(statistics.fmean, zip(*(each.losses for each in done if each.losses), strict=True))
         for step, (seconds, loss) in enumerate(itertools.zip_longest(step_seconds, losses), record.steps + 1):
             measured.steps.append(
                 StepRow(record.trial, row.turn, step, round(seconds, 7), loss and float(f"{loss:.7g}"))
@@ -90,11 +107,37 @@ class LiveTrial:
         socket_bytes = _total([0 if first else record.socket_bytes, *(each.socket_bytes for each in done)])
         record.socket_bytes = None if socket_bytes is None else int(socket_bytes)
         record.nvlink_bytes = _total([0 if first else record.nvlink_bytes, row.nvlink_bytes])
+        record.input_wait_seconds = _total([0 if first else record.input_wait_seconds, row.input_wait_seconds])
+
+    def evaluate(self) -> float:
+        quality = self._arm.evaluate()
+        self._measured.turns[-1] = dataclasses.replace(self._measured.turns[-1], quality=quality)
+        return quality
+
+    def ended(self, ending: Ended) -> None:
+        """A command has exited by itself: at the end of its one timed run, or because its loop ran out of batches."""
+        record, command = self.record, self.record.cell.definition.command
+        assert command is not None
+        if record.setup_seconds is None:
+            record.measure, record.seconds = command_output.measured(command, ending.seconds, self._arm.log(0))
+            readings = self._meter.end(record.trial, 1, 0)
+            record.unit, record.units, record.steps, record.nvlink_bytes = "runs", 1, 1, readings.nvlink_bytes
+            if record.schedule == "turns":
+                record.schedule, record.schedule_reason = "solo", "a command runs to its end"
+            row = TurnRow(record.trial, 1, round(self._started_at, 3), 1, 0, record.seconds, 1, readings.nvlink_bytes)
+            self._measured.turns.append(row)
+            self._measured.telemetry += readings.rows
+        elif not self._turns:
+            raise ArmFailed("its loop ended before its first timed turn; give it more steps, or shorten `timing`")
+        self._close((Observed(replicas=self._arm.ranks, parameters=0, gradient_bytes=0, cores=ending.cores),))
 
     def finish(self) -> None:
-        self.record.ranks = tuple(self._arm.finish())
+        self._close(tuple(self._arm.finish()))
+
+    def _close(self, ranks: tuple[Observed, ...]) -> None:
+        self.record.ranks = ranks
         self.stop()
-        self.record.evidence = evidence.derive(self.record, self._logs)
+        self.record.evidence = evidence.derive(self.record, self.logs)
         self.record.status = "finished"
 
     def fail(self, error: ArmFailed) -> None:

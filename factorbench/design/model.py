@@ -1,26 +1,85 @@
 """A design in the form that it takes on one platform, with every value checked and in its one spelling."""
 
+import dataclasses
+import re
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from factorbench import workloads
+from factorbench.workloads.contract import SIZES, Quality, Spec
 
 MOST_TRIALS = 100_000
+COMMAND = "command"
+"""Stands where a framework's name would."""
+_PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.-]*\})\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
+
+
+def folded(key: str) -> str:
+    """Letter case means nothing in a key, except in a variable's name."""
+    head, dot, rest = key.partition(".")
+    return head.casefold().replace("-", "_") + dot + rest
 
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class Command(_Frozen):
+    arguments: tuple[str, ...]
+    folder: str
+    measure: Literal["auto", "wall", "mllog", "pattern"] = "auto"
+    """`auto` is step time if the program calls `factorbench.steps`, and else wall time."""
+    pattern: str | None = None
+    higher_is_better: bool = False
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {folded(found[2]) for each in self.arguments for found in _PLACEHOLDER.finditer(each) if found[2]}
+
+    def filled(self, values: Mapping[str, str]) -> list[str]:
+        """`{{name}}` gives `{name}`. No shell reads the result, so a value is always one argument."""
+        return [_PLACEHOLDER.sub(lambda found: found[1] or values[folded(found[2])], each) for each in self.arguments]
+
+
+class Goal(_Frozen):
+    """What `measure: quality` trains to."""
+
+    metric: str
+    target: float
+    higher_is_better: bool
+    every_steps: int
+    cap_seconds: float
+
+
 class Workload(_Frozen):
     name: str
     framework: str = "torch"
     batch: int | None = None
+    data: str | None = None
+    goal: Goal | None = None
+    file: str | None = None
+    command: Command | None = None
+    unit: str | None = None
+    sha256: dict[str, str] = {}
+    """Of the user's own files, so that an edited one does not resume into an old run."""
+
+    @property
+    def is_own(self) -> bool:
+        return bool(self.file or self.command)
 
     @property
     def label(self) -> str:
-        return workloads.label(self.name, self.framework)
+        return self.name if self.is_own else workloads.label(self.name, self.framework)
+
+    @property
+    def spec(self) -> Spec:
+        if not self.is_own:
+            return workloads.spec(self.name)
+        own = Spec(self.name, self.unit or "examples", (self.framework,), dict.fromkeys(SIZES, 32), lambda _: {})
+        quality = self.goal and Quality(self.goal.metric, self.goal.target, self.goal.higher_is_better)
+        return dataclasses.replace(own, quality=quality)
 
 
 class Timing(_Frozen):
@@ -58,6 +117,7 @@ class Design(_Frozen):
     seed: int = 1
     margin: float = 0.02
     schedule: Literal["turns", "solo"] = "turns"
+    measure: Literal["step_time", "quality"] = "step_time"
     scaling: Literal["weak", "strong"] = "weak"
     controls: str | None = None
     """The workload on which the controls run."""

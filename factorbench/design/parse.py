@@ -2,22 +2,20 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from factorbench import workloads
-from factorbench.design import factors, source, values
+from factorbench.design import factors, parse_workloads, source, values
 from factorbench.design.model import DEFAULT_TIMING, MOST_TRIALS, Design, Timing, Workload
 from factorbench.design.source import Node
 from factorbench.errors import BadInput, unknown
 from factorbench.readers.text import encoding_of
 
 _LARGEST_BYTES = 1 << 18
-_FRAMEWORKS = {"tf": "tensorflow", "keras": "tensorflow", "pytorch": "torch"}
+_GIVEN_TO_COMMANDS = ("seed", "python", "devices")
 
 
 def platform_of(text: str) -> str:
@@ -28,21 +26,15 @@ def schedule_of(text: str) -> str:
     return values.word("schedule", text, ("turns", "solo"))
 
 
-def _name(text: str) -> str:
-    text = unicodedata.normalize("NFC", text)
-    if not re.fullmatch(r"\w[\w .+-]{0,79}", text):
-        raise ValueError(f"{text!r} will name a folder, so use up to 80 letters, digits, spaces and . _ + -")
-    return text
-
-
 _SCALARS: dict[str, Callable[[str], object]] = {
-    "name": _name,
+    "name": values.folder_name,
     "question": str,
     "blocks": values.whole,
     "solo_blocks": lambda text: values.whole(text, least=0),
     "seed": lambda text: values.whole(text, least=0, most=2**63),
     "margin": values.margin,
     "schedule": schedule_of,
+    "measure": values.measure,
     "scaling": lambda text: values.word("scaling", text, ("weak", "strong")),
     "threads": lambda text: values.whole(text, most=4096),
     "timeout": values.seconds,
@@ -55,7 +47,7 @@ _TIMING: dict[str, Callable[[str], object]] = {
     "rounds": lambda text: values.whole(text, most=100_000),
     "steps": lambda text: values.whole(text, most=1_000_000),
 }
-_KEYS = ("workloads", "factors", "fixed", "controls", "timing", *_SCALARS)
+_KEYS = ("workloads", "factors", "fixed", "controls", "timing", "data", "quality", *_SCALARS)
 
 
 @dataclass(frozen=True)
@@ -104,7 +96,7 @@ def parse(text: str, file: str) -> DesignFile:
     forms: dict[str, Design] = {}
     refusals: dict[str, str] = {}
     for platform, chosen in (("cuda", keys), ("cpu", keys | (on_cpu or {}))):
-        design, foreign = _form(root, chosen, platform, stem)
+        design, foreign = _form(root, chosen, platform, stem, Path(file).expanduser().parent)
         if only not in (None, platform):
             refusals[platform] = f"{file}: the design says `platform: {only}`"
         elif foreign is None:
@@ -119,15 +111,15 @@ def parse(text: str, file: str) -> DesignFile:
 
 
 def _known(node: Node, what: str, keys: Collection[str]) -> dict[str, Node]:
-    entries = dict(node.entries(what))
-    for key, value in entries.items():
-        if key not in keys:
-            is_factor = "factors" in keys and (key in factors.BUILT_IN or key.startswith("env."))
-            raise value.error(f"{key!r} belongs under `factors` or `fixed`" if is_factor else unknown("key", key, keys))
-    return entries
+    for key, value in node.entries(what).items():
+        if key in factors.BUILT_IN or key.startswith("env."):
+            raise value.error(f"{key!r} belongs under `factors` or `fixed`")
+    return node.known(what, keys)
 
 
-def _form(root: Node, keys: Mapping[str, Node], platform: str, stem: str) -> tuple[Design, BadInput | None]:
+def _form(
+    root: Node, keys: Mapping[str, Node], platform: str, stem: str, folder: Path
+) -> tuple[Design, BadInput | None]:
     """The design on `platform`, and the first of its levels that belongs to the other one."""
     if "workloads" not in keys:
         raise root.error("the design has no `workloads`; add a line such as `workloads: [ncf]`")
@@ -136,15 +128,22 @@ def _form(root: Node, keys: Mapping[str, Node], platform: str, stem: str) -> tup
     fixed_nodes = dict(keys.get("fixed", nothing).entries("fixed"))
     if "scaling" in fixed_nodes:
         keys = {**keys, "scaling": fixed_nodes.pop("scaling")}
-    levels = {name: _levels(name, node) for name, node in varied_nodes.items()}
+    size = (varied_nodes | fixed_nodes).get("size")
+    full_size = platform == "cuda" if size is None else str(size.value).casefold() == "full"
+    listed = parse_workloads.parse(keys, folder, full_size)
+    own = _own_factors(listed, varied_nodes | fixed_nodes, keys["workloads"])
+    levels = {name: _levels(name, node, own) for name, node in varied_nodes.items()}
     for name, node in fixed_nodes.items():
         if name in levels:
             raise node.error(f"{name!r} is both a factor and fixed; remove one")
-        levels[name] = _levels(name, node)
+        levels[name] = _levels(name, node, own)
         if len(levels[name]) > 1:
             raise node.error(f"{name!r} is fixed, so it takes one level; move it under `factors` to vary it")
     varied = {name: each for name, each in levels.items() if len(each) > 1}
-    if "devices" in varied and "scaling" not in keys:
+    only_commands = all(workload.command for workload in listed)
+    if "batch" in levels and any(workload.batch and not workload.is_own for workload in listed):
+        raise keys["workloads"].error("a workload has its own `batch`, and the design sets one for all; remove one")
+    if "devices" in varied and "scaling" not in keys and not only_commands:
         raise varied_nodes["devices"].error(
             "varying `devices` needs `scaling: weak` (the same batch on each device) or `strong` (the same in all)"
         )
@@ -152,8 +151,11 @@ def _form(root: Node, keys: Mapping[str, Node], platform: str, stem: str) -> tup
     fields: dict[str, Any] = {key: keys[key].read(key, read) for key, read in _SCALARS.items() if key in keys}
     if "timeout" in fields:
         fields["timeout_seconds"] = fields.pop("timeout")
-    fields.setdefault("solo_blocks", 3 if platform == "cuda" and varied else 0)
-    listed = _workloads(keys["workloads"], batch_is_set="batch" in levels)
+    to_quality = fields.get("measure") == "quality"
+    fields.setdefault("solo_blocks", 3 if platform == "cuda" and varied and not only_commands else 0)
+    if only_commands:
+        # A whole training run can take a day.
+        fields.setdefault("timeout_seconds", 86_400)
     design = Design.model_validate(
         {"name": stem}
         | fields
@@ -161,15 +163,15 @@ def _form(root: Node, keys: Mapping[str, Node], platform: str, stem: str) -> tup
             "platform": platform,
             "workloads": listed,
             "factors": varied,
-            "fixed": _fixed(levels, platform),
-            "controls": _controls(keys.get("controls"), listed, bool(varied)),
+            "fixed": _fixed(levels, platform, only_commands),
+            "controls": _controls(keys.get("controls"), listed, bool(varied) and not to_quality and not only_commands),
             "timing": _timing(keys.get("timing", nothing), platform),
         }
     )
     check_size(design, keys.get("blocks", keys.get("factors", root)).place)
 
     for name, node in (varied_nodes | fixed_nodes).items():
-        for level in levels[name]:
+        for level in levels[name] if name not in own else ():
             if (home := factors.named(name).platform(level)) not in (None, platform):
                 mend = "; give the CPU's levels under `cpu:`" if platform == "cpu" else ""
                 return design, node.error(f"{name} {level!r} exists on {home} only, not on {platform}{mend}")
@@ -185,21 +187,24 @@ def check_size(design: Design, place: str) -> None:
         )
 
 
-def _listed(node: Node, what: str, commas: bool = True) -> list[Node]:
-    """A list, also where it was typed without its brackets."""
-    if commas and isinstance(node.value, str) and re.search(r",(?!\d{3}\b)", node.value):
-        return [Node(node.place, part.strip()) for part in node.value.split(",")]
-    return node.items(what)
+def _own_factors(listed: tuple[Workload, ...], nodes: Mapping[str, Node], at: Node) -> set[str]:
+    """Those that placeholders name. Beside other workloads, a built-in factor keeps its own levels."""
+    named = {name for workload in listed if workload.command for name in workload.command.placeholders}
+    for name in sorted(named - nodes.keys() - set(_GIVEN_TO_COMMANDS)):
+        cause = unknown("placeholder", name, [*nodes, *_GIVEN_TO_COMMANDS])
+        raise at.error(f"{cause} (a factor's name fills it; write {{{{{name}}}}} for the text itself)")
+    own = {name for name in named & nodes.keys() if name != "devices" and not name.startswith("env.")}
+    return own if all(workload.command for workload in listed) else own - factors.BUILT_IN.keys()
 
 
-def _levels(name: str, node: Node) -> tuple[str, ...]:
+def _levels(name: str, node: Node, own: Collection[str]) -> tuple[str, ...]:
     try:
-        factor = factors.named(name)
+        factor = factors.Own(name) if name in own else factors.named(name)
     except ValueError as error:
         raise node.error(str(error)) from None
     found: dict[str, None] = {}
     # A variable's value may hold commas of its own.
-    for item in _listed(node, name, commas=not name.startswith("env.")):
+    for item in node.items(name) if name in own or name.startswith("env.") else node.listed(name):
         if (level := item.read(name, factor.parse)) in found:
             raise item.error(f"{name} lists {level!r} twice")
         found[level] = None
@@ -208,7 +213,7 @@ def _levels(name: str, node: Node) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _fixed(levels: Mapping[str, tuple[str, ...]], platform: str) -> dict[str, str]:
+def _fixed(levels: Mapping[str, tuple[str, ...]], platform: str, only_commands: bool) -> dict[str, str]:
     defaults = {
         "interconnect": "inherited",
         "precision": "fp32",
@@ -217,46 +222,18 @@ def _fixed(levels: Mapping[str, tuple[str, ...]], platform: str) -> dict[str, st
         "size": "full" if platform == "cuda" else "small",
         "placement": "auto",
     }
+    if only_commands:
+        defaults = {name: defaults[name] for name in ("interconnect", "devices", "placement")}
     given = {name: each[0] for name, each in levels.items() if len(each) == 1}
     return {name: level for name, level in defaults.items() if name not in levels} | given
-
-
-def _workload(text: str) -> Workload:
-    given, _, named_framework = text.partition(":")
-    name = values.word("workload", given, workloads.NAMES, {"resnet-50": "resnet50", "all-reduce": "allreduce"})
-    framework = values.word("framework", named_framework or "torch", workloads.FRAMEWORKS, _FRAMEWORKS)
-    if framework not in workloads.spec(name).frameworks:
-        raise ValueError(f"{name} has no {framework} form; it has {' and '.join(workloads.spec(name).frameworks)}")
-    return Workload(name=name, framework=framework)
-
-
-def _workloads(node: Node, batch_is_set: bool) -> tuple[Workload, ...]:
-    found: dict[str, Workload] = {}
-    for item in _listed(node, "workloads"):
-        if isinstance(item.value, dict) and item.value.keys() & set(workloads.NAMES) and len(item.value) == 1:
-            # `resnet50: tensorflow`, with a space, is a mapping to YAML.
-            ((name, framework),) = item.value.items()
-            item = Node(item.place, f"{name}:{framework.read(name, str)}")
-        if isinstance(item.value, dict):
-            keys = _known(item, "a workload", ("name", "batch"))
-            workload = keys.get("name", Node(item.place, None)).read("a workload's name", _workload)
-            if "batch" in keys:
-                if batch_is_set:
-                    raise keys["batch"].error("the design also sets `batch` for all workloads; remove one")
-                workload = workload.model_copy(update={"batch": keys["batch"].read("batch", values.whole)})
-        else:
-            workload = item.read("workloads", _workload)
-        if workload.label in found:
-            raise item.error(f"workloads lists {workload.label!r} twice")
-        found[workload.label] = workload
-    return tuple(found.values())
 
 
 def _controls(node: Node | None, listed: tuple[Workload, ...], by_default: bool) -> str | None:
     def read(text: str) -> str | None:
         if text.casefold() in (*values.ON, *values.OFF, "none"):
             return listed[-1].label if text.casefold() in values.ON else None
-        if (label := _workload(text).label) not in [workload.label for workload in listed]:
+        labels = [workload.label for workload in listed]
+        if (label := text if text in labels else parse_workloads.built_in(text).label) not in labels:
             raise ValueError(f"{label!r} is not among the design's workloads")
         return label
 
@@ -264,5 +241,5 @@ def _controls(node: Node | None, listed: tuple[Workload, ...], by_default: bool)
 
 
 def _timing(node: Node, platform: str) -> Timing:
-    given = {key: value.read(key, _TIMING[key]) for key, value in _known(node, "timing", _TIMING).items()}
+    given = {key: value.read(key, _TIMING[key]) for key, value in node.known("timing", _TIMING).items()}
     return DEFAULT_TIMING[platform].model_copy(update=given)

@@ -1,16 +1,19 @@
 """The cells of a design on this host, and the order in which they run."""
 
 import itertools
+import os
 import random
+import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from factorbench import workloads
 from factorbench.design.factors.base import Cell
 from factorbench.design.fitting import Fit
 from factorbench.design.layout import Layout
-from factorbench.design.model import Design, Workload
+from factorbench.design.model import COMMAND, Design, Workload
+from factorbench.errors import BadInput
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 
@@ -28,7 +31,7 @@ class Entry:
 
     @property
     def workload(self) -> str:
-        return workloads.label(self.cell.workload, self.cell.framework)
+        return self.cell.definition.label
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Group:
     """The training seed, which all of a block's cells share."""
     check: bool = False
     """Whether the block is one that runs solo to check the turns against."""
+    reason: str | None = None
+    """Why it runs solo in a design that takes turns."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Plan:
 
     @property
     def frameworks(self) -> list[str]:
-        return sorted({entry.cell.framework for entry in self.entries})
+        return sorted({entry.cell.framework for entry in self.entries} - {COMMAND})
 
     def blocks(self) -> Iterator[list[Group]]:
         """A block's order depends on the seed and its number alone, so adding blocks changes none before them."""
@@ -78,20 +83,40 @@ class Plan:
         for block in range(1, max(design.blocks, checks) + 1):
             if block <= design.blocks:
                 yield self._block(block, check=False)
-            if block <= checks:
-                yield self._block(block, check=True)
+            if block <= checks and (groups := self._block(block, check=True)):
+                yield groups
 
     def _block(self, block: int, check: bool) -> list[Group]:
         shuffler = random.Random(f"{self.design.seed} {block} {check}")
         seed = shuffler.randrange(2**30)
         groups = []
         for name, listed in self.groups.items():
-            if entries := [entry for entry in listed if entry.role == "main" or not check]:
+            reason = _why_solo(listed[0].cell.definition)
+            if entries := [entry for entry in listed if not check or (entry.role == "main" and not reason)]:
                 shuffler.shuffle(entries)
-                schedule = "solo" if check else self.design.schedule
-                groups.append(Group(block, name + "-check" * check, tuple(entries), schedule, seed, check))
+                reason = "a check on the turns" if check else reason if self.design.schedule == "turns" else None
+                schedule = "solo" if reason else self.design.schedule
+                groups.append(Group(block, name + "-check" * check, tuple(entries), schedule, seed, check, reason))
         shuffler.shuffle(groups)
         return groups
+
+
+def _why_solo(workload: Workload) -> str | None:
+    if workload.goal:
+        return "each trial trains to its target"
+    if workload.data:
+        return "an input pipeline would fill while its arm waited"
+    return "a command runs to its end" if workload.command and workload.command.measure != "auto" else None
+
+
+def _check(workload: Workload) -> None:
+    """What the design names on this host's disk."""
+    if workload.data and workload.spec.data:
+        workload.spec.data.find(workload.data)
+    if workload.command and "{" not in (program := workload.command.arguments[0]):
+        search = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        if not shutil.which(os.path.join(workload.command.folder, program) if "/" in program else program, path=search):
+            raise BadInput(f"workload {workload.name}: {program!r} is not found, or is not executable")
 
 
 def make(fit: Fit, host: Host) -> Plan:
@@ -99,6 +124,7 @@ def make(fit: Fit, host: Host) -> Plan:
     groups: dict[str, tuple[Entry, ...]] = {}
     skipped: list[Skipped] = []
     for workload in design.workloads:
+        _check(workload)
         cells = []
         for combination in itertools.product(*design.factors.values()):
             cell = layout.cell(workload, design.fixed | dict(zip(design.factors, combination, strict=True)))
@@ -115,7 +141,8 @@ def make(fit: Fit, host: Host) -> Plan:
         carrier = next((workload for workload in runnable if workload.label == design.controls), runnable[-1])
         entries = groups[_folder_name(carrier)]
         groups[_folder_name(carrier)] = (*entries, Entry(entries[0].cell, "twin"))
-        groups |= _interconnect_controls(carrier, [entry.cell for entry in entries], layout)
+        if not carrier.command and not carrier.goal:
+            groups |= _interconnect_controls(carrier, [entry.cell for entry in entries], layout)
     return Plan(design, host, fit.gpus, fit.notes, groups, tuple(skipped))
 
 
@@ -135,7 +162,7 @@ def _interconnect_controls(carrier: Workload, cells: list[Cell], layout: Layout)
     first, second, *_ = by_transport.values()
     pair = [{**first.levels, "interconnect": cell.levels["interconnect"]} for cell in (first, second)]
     alone = {"devices": "1", "batch": str(first.batch)}
-    bare = {"precision": "fp32", "compiler": "none", "batch": ""}
+    bare = {"precision": "fp32", "compiler": "none", "batch": "", "parallelism": "data"}
     controls = {
         "control_one_device": tuple(Entry(layout.cell(carrier, each | alone), "one_device") for each in pair),
         "control_all_reduce": tuple(

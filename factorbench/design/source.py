@@ -3,13 +3,15 @@
 YAML's own types would turn `on` into true, `1e-3` into text and `010` into 8. Each key reads its text as it needs.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TypeVar
 
 import yaml
 
-from factorbench.errors import BadInput
+from factorbench.design.model import folded
+from factorbench.errors import BadInput, unknown
 
 T = TypeVar("T")
 MOST_VALUES = 20_000
@@ -40,6 +42,18 @@ class Node:
         if not self.value:
             raise self.error(f"{what} is empty")
         return self.value if isinstance(self.value, list) else [self]
+
+    def listed(self, what: str) -> "list[Node]":
+        """A list, also where it was typed without its brackets."""
+        if isinstance(self.value, str) and re.search(r",(?!\d{3}\b)", self.value):
+            return [Node(self.place, part.strip()) for part in self.value.split(",")]
+        return self.items(what)
+
+    def known(self, what: str, keys: Collection[str]) -> "dict[str, Node]":
+        for key, value in self.entries(what).items():
+            if key not in keys:
+                raise value.error(unknown("key", key, keys))
+        return dict(self.entries(what))
 
     def entries(self, what: str) -> "dict[str, Node]":
         if self.value is not None and not isinstance(self.value, dict):
@@ -85,13 +99,13 @@ class _Expansion:
             return Node(place, [self.convert(item, item, depth + 1) for item in node.value])
         if isinstance(node, yaml.MappingNode):
             return Node(place, self._mapping(node, depth + 1))
-        return Node(place, None if node.tag.endswith(":null") else node.value.strip())
+        return Node(place, None if node.tag.endswith(":null") else node.value)
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Node]:
         merged: dict[str, Node] = {}
         own: dict[str, Node] = {}
         for key_node, value_node in node.value:
-            key = _folded(self.convert(key_node, key_node, depth).read("a key", str))
+            key = folded(self.convert(key_node, key_node, depth).read("a key", str))
             value = self.convert(value_node, key_node, depth)
             if key == "<<":
                 for each in value.items("<<"):
@@ -101,9 +115,3 @@ class _Expansion:
             else:
                 own[key] = value
         return merged | own
-
-
-def _folded(key: str) -> str:
-    """Letter case means nothing in a key, except in a variable's name."""
-    head, dot, rest = key.partition(".")
-    return head.casefold().replace("-", "_") + dot + rest

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
@@ -30,11 +31,7 @@ def switch(text: str) -> bool:
 
 
 def margin(text: str) -> float:
-    try:
-        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < 1:
+    if not 0 < (value := real(text)) < 1:
         raise ValueError(f"expected a margin such as 2% or 0.02, not {text!r}")
     return value
 
@@ -61,3 +58,24 @@ def word(kind: str, text: str, choices: Iterable[str], aliases: Mapping[str, str
     if folded not in choices:
         raise ValueError(unknown(kind, text, choices))
     return folded
+
+
+def real(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"expected a number, not {text!r}")
+    return value
+
+
+def measure(text: str) -> str:
+    return word("measure", text, ("step_time", "quality"), {"steps": "step_time", "time_to_quality": "quality"})
+
+
+def folder_name(text: str) -> str:
+    text = unicodedata.normalize("NFC", text.strip())
+    if not re.fullmatch(r"\w[\w .+-]{0,79}", text):
+        raise ValueError(f"{text!r} will name a folder, so use up to 80 letters, digits, spaces and . _ + -")
+    return text

@@ -39,7 +39,7 @@ def _of_variables(plan: Plan, environment: Mapping[str, str]) -> Iterator[str]:
                 yield f"{name} does nothing on the CPU, where NCCL does not run"
     for entry in plan.entries:
         level = entry.cell.levels["interconnect"]
-        for name, value in factors.BUILT_IN["interconnect"].variables(entry.cell).items():
+        for name, value in factors.of(entry.cell, "interconnect").variables(entry.cell).items():
             if (given := entry.cell.levels.get(f"env.{name}", value)) not in (value, UNSET):
                 yield f"env.{name}={given} overrides the {value} that interconnect {level!r} needs"
 
@@ -50,6 +50,13 @@ def _of_design(plan: Plan) -> Iterator[str]:
         yield "no factor has two levels, so the run measures times and compares nothing"
     elif design.blocks == 1:
         yield "one block gives no interval"
+    for workload in design.workloads:
+        for name in design.factors if workload.command else ():
+            outside = name.startswith("env.") or (
+                design.platform == "cuda" and name in ("devices", "interconnect", "placement")
+            )
+            if workload.command and not outside and name not in workload.command.placeholders:
+                yield f"{workload.name} has no {{{name}}}, so {name} reaches it only as FACTORBENCH_{name.upper()}"
     if "interconnect" in design.factors and design.most_devices == 1:
         yield "one device sends nothing, so the interconnect can have no effect"
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from factorbench import workloads
 from factorbench.store import folder
 from factorbench.store.records import TABLES, Trial
 
@@ -38,14 +37,30 @@ _COPIED = (
         "shm_bytes",
         "nvlink_bytes",
     ),
-    *("setup_seconds", "first_steps_seconds", "warm_up_seconds", "seed", "host", "driver", "commit", "started"),
+    *(
+        "input_wait_seconds",
+        "setup_seconds",
+        "first_steps_seconds",
+        "warm_up_seconds",
+        "seed",
+        "host",
+        "driver",
+        "commit",
+        "started",
+    ),
 )
 _DERIVED = (
     *("workload", "framework", "platform", "included", "excluded_because", "planned", "seconds_per_unit"),
     *("step_seconds", "device_batch", "global_batch", "learning_rate", "threads", "parameters", "gradient_bytes"),
     *("evidence", "superseded"),
 )
+_OF_QUALITY = ("reached", "quality", "quality_steps", "quality_seconds", "evaluation_seconds", "every_steps")
 _WORST_FIRST = ("contradicted", "unknown", "verified", "not_applicable")
+
+
+def column_of(factor: str) -> str:
+    """A command's own factor may be called `steps` or `seconds`, as a measurement is."""
+    return f"factor.{factor}" if factor in (*_COPIED, *_DERIVED, *_OF_QUALITY, "cell", "n") else factor
 
 
 def worst(statuses: set[str]) -> str:
@@ -58,6 +73,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._record = folder.read_record(path)
+        self._factors = list(map(column_of, self._record.design.factors))
         self._attempts, self._damaged = folder.read_attempts(path)
 
     def __repr__(self) -> str:
@@ -74,19 +90,24 @@ class Run:
             for attempt in self._attempts
             for trial in attempt.trials
         ]
-        first = ["trial", "block", "workload", *design.factors, "role", "included", "step_seconds"]
-        rest = [*_COPIED, *_DERIVED, *design.fixed, "batch", *(name for row in rows for name in row)]
+        first = ["trial", "block", "workload", *self._factors, "role", "included", "step_seconds"]
+        rest = [*_COPIED, *_DERIVED, *map(column_of, design.fixed), "batch", *(name for row in rows for name in row)]
         table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rest])))
-        measured = [name for name in table.columns if name.endswith(("seconds", "_bytes", "_per_unit", "_rate"))]
+        measured = [
+            name
+            for name in table.columns
+            if name in (*_COPIED, *_DERIVED) and name.endswith(("seconds", "_bytes", "_per_unit", "_rate"))
+        ]
         kinds = {
             "devices": int,
-            "batch": int,
             "block": int,
             "included": bool,
             "check": bool,
             "planned": bool,
             "superseded": bool,
         }
+        if not any(workload.command for workload in design.workloads):
+            kinds["batch"] = int
         return table.astype(kinds | dict.fromkeys(measured, float))
 
     @cached_property
@@ -116,11 +137,29 @@ class Run:
 
 def _row(trial: Trial, superseded: bool, planned: bool) -> dict[str, object]:
     cell, finished = trial.cell, trial.status == "finished"
+    goal, outcome = cell.definition.goal, {}
+    if goal and trial.outcome:
+        reached = trial.outcome
+        outcome = dict(
+            zip(
+                _OF_QUALITY,
+                (
+                    reached.reached,
+                    reached.quality,
+                    reached.steps,
+                    reached.seconds,
+                    reached.evaluation_seconds,
+                    goal.every_steps,
+                ),
+                strict=True,
+            )
+        )
     excluded = trial.fault or ("superseded by another attempt at its group" if superseded else None)
     return {
         **{name: getattr(trial, name) for name in _COPIED},
-        **cell.levels,
-        "workload": workloads.label(cell.workload, cell.framework),
+        **{column_of(name): level for name, level in cell.levels.items()},
+        **outcome,
+        "workload": cell.definition.label,
         "framework": cell.framework,
         "platform": cell.platform,
         "included": excluded is None,
@@ -129,12 +168,12 @@ def _row(trial: Trial, superseded: bool, planned: bool) -> dict[str, object]:
         "planned": planned or trial.check,
         "seconds_per_unit": trial.seconds / trial.units if finished else None,
         "step_seconds": trial.seconds / trial.steps if finished else None,
-        "device_batch": cell.batch,
-        "global_batch": cell.batch * cell.devices,
+        "device_batch": None if cell.definition.command else cell.batch,
+        "global_batch": None if cell.definition.command else cell.batch * cell.devices,
         "learning_rate": trial.hyperparameters.get("learning_rate"),
-        "threads": cell.threads,
-        "parameters": trial.ranks[0].parameters if trial.ranks else None,
-        "gradient_bytes": trial.ranks[0].gradient_bytes if trial.ranks else None,
+        "threads": None if cell.definition.command else cell.threads,
+        "parameters": trial.ranks[0].parameters or None if trial.ranks else None,
+        "gradient_bytes": trial.ranks[0].gradient_bytes or None if trial.ranks else None,
         "evidence": worst({each.status for each in trial.evidence.values()}),
         **{f"evidence.{name}": each.status for name, each in trial.evidence.items()},
     }

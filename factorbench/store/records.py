@@ -51,6 +51,16 @@ class RunRecord(BaseModel):
     skipped: tuple[Skipped, ...] = ()
 
 
+class Outcome(BaseModel):
+    """Of training to a target. A trial that missed it has the cap's seconds, and the steps that fit in them."""
+
+    reached: bool
+    quality: float
+    steps: float
+    seconds: float
+    evaluation_seconds: float
+
+
 class Trial(BaseModel):
     trial: str
     block: int
@@ -91,6 +101,8 @@ class Trial(BaseModel):
     socket_bytes: int | None = None
     shm_bytes: int = 0
     nvlink_bytes: float | None = None
+    input_wait_seconds: float | None = None
+    outcome: Outcome | None = None
     ranks: tuple[Observed, ...] = ()
     evidence: dict[str, Evidence] = {}
 
@@ -117,6 +129,9 @@ class TurnRow:
     """Sent by all of the arm's GPUs, the lead-in included."""
     sm_clock_mhz: float | None = None
     power_watts: float | None = None
+    input_wait_seconds: float | None = None
+    quality: float | None = None
+    """As evaluated after the turn."""
 
 
 @dataclass(frozen=True)

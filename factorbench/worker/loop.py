@@ -18,6 +18,7 @@ class Tally:
     skipped_steps: int = 0
     compiled_graphs: int = 0
     shm_bytes: int = 0
+    input_wait_seconds: float | None = None
     device_step_seconds: list[float] | None = None
     """Step times from the device's own clock, where the host's would show only how long it takes to queue a step."""
 
@@ -34,6 +35,9 @@ class Stepper(Protocol):
 
     def tally(self) -> Tally:
         """Called after `synchronize` and outside the timed part, so it may read from the device."""
+
+    def evaluate(self) -> float:
+        """The quality on held-out data."""
 
     def observe(self) -> Observed: ...
 
@@ -72,6 +76,7 @@ def take_turn(stepper: Stepper, turn: Turn) -> TurnDone:
         compiled_graphs=tally.compiled_graphs,
         socket_bytes=None if socket_before is None or socket_after is None else socket_after - socket_before,
         shm_bytes=tally.shm_bytes,
+        input_wait_seconds=tally.input_wait_seconds,
     )
 
 

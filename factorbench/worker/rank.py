@@ -13,7 +13,8 @@ import traceback
 from importlib import import_module
 from typing import NoReturn
 
-from factorbench.protocol import LIMITED_LINK, SOCKET_NAME, Channel, Failed, Hello, Job, Ready, Turn
+from factorbench.errors import BadInput
+from factorbench.protocol import LIMITED_LINK, SOCKET_NAME, Channel, Evaluated, Failed, Finish, Hello, Job, Ready, Turn
 from factorbench.worker import loop, system
 
 
@@ -28,7 +29,7 @@ def main(job_json: str) -> NoReturn:
         _serve(job, channel)
         status = 0
     except BaseException as error:
-        failed = Failed(f"{type(error).__name__}: {error}", time.time())
+        failed = Failed(str(error) if isinstance(error, BadInput) else f"{type(error).__name__}: {error}", time.time())
         traceback.print_exc()
         sys.stderr.flush()
         with contextlib.suppress(OSError):
@@ -49,7 +50,7 @@ def _serve(job: Job, channel: Channel) -> None:
     # A full collection walks the framework's million long-lived objects, and would land in one arm's turn.
     gc.freeze()
     channel.send(Ready(time.time()))
-    while isinstance(request := channel.receive(), Turn):
-        channel.send(loop.take_turn(stepper, request))
+    while not isinstance(request := channel.receive(), Finish):
+        channel.send(loop.take_turn(stepper, request) if isinstance(request, Turn) else Evaluated(stepper.evaluate()))
     channel.send(dataclasses.replace(stepper.observe(), cores=system.pinned_cores()))
     stepper.close()

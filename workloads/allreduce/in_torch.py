@@ -6,7 +6,7 @@ from factorbench.workloads.contract import Kernel, Setting
 
 
 def build(setting: Setting) -> Kernel:
-    def prepare(device: torch.device, all_reduce: Callable[[torch.Tensor], None]) -> Callable[[], None]:
+    def prepare(device: torch.device, _: object, all_reduce: Callable[[torch.Tensor], None]) -> Callable[[], None]:
         # Zeros, because any other value would overflow under repeated sums. No transport compresses them.
         message = torch.zeros(setting.batch, device=device)
         return lambda: all_reduce(message)

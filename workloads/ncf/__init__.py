@@ -1,11 +1,14 @@
 """Neural collaborative filtering on MovieLens-shaped pairs (MLPerf Training v0.5, recommendation)."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from factorbench.workloads.contract import Hyperparameters, Setting, Spec
-from factorbench.workloads.synthetic import Batch, Draw
+from factorbench.workloads.contract import Hyperparameters, Quality, Setting, Spec
+from factorbench.workloads.datasets import layouts
+from factorbench.workloads.datasets.movielens import MovieLens
+from factorbench.workloads.synthetic import Batch, Draw, Feed, pool
 
 NEGATIVES = 4
 
@@ -34,6 +37,14 @@ def batch(shape: Shape, draw: Draw) -> Batch:
     return users, items, (draw.uniform() < 1 / (1 + NEGATIVES)).astype(np.float32)
 
 
+def fed(setting: Setting) -> tuple[Shape, Feed]:
+    shape = SHAPES[setting.size]
+    if setting.data is None:
+        return shape, Feed(pool(setting, partial(batch, shape)))
+    ratings = MovieLens(setting, NEGATIVES)
+    return replace(shape, users=ratings.users, items=ratings.items), Feed(ratings.batches, ratings.hit_rate)
+
+
 def _hyperparameters(setting: Setting) -> Hyperparameters:
     return {**asdict(SHAPES[setting.size]), "negatives": NEGATIVES, "optimizer": "Adam", "schedule": "constant"}
 
@@ -44,4 +55,7 @@ SPEC = Spec(
     frameworks=("torch",),
     batch={"full": 131_072, "small": 2048, "tiny": 64},
     hyperparameters=_hyperparameters,
+    suite="MLPerf",
+    data=layouts.MOVIELENS,
+    quality=Quality("HR@10", 0.635),
 )

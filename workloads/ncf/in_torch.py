@@ -1,12 +1,11 @@
 """NeuMF: a matrix factorisation beside a perceptron, with dense gradients as in the reference."""
 
-from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from factorbench.workloads import ncf, synthetic
+from factorbench.workloads import ncf
 from factorbench.workloads.contract import Setting, Training
 
 
@@ -33,10 +32,11 @@ class NeuMF(nn.Module):
 
 
 def build(setting: Setting) -> Training:
-    shape = ncf.SHAPES[setting.size]
+    shape, feed = ncf.fed(setting)
     return Training(
         model=NeuMF(shape),
-        batches=synthetic.pool(setting, partial(ncf.batch, shape)),
+        batches=feed.batches,
+        evaluate=feed.evaluate,
         loss=nn.functional.binary_cross_entropy_with_logits,
         optimizer=lambda model: torch.optim.Adam(
             model.parameters(), shape.learning_rate, betas=(shape.beta1, shape.beta2), fused=True

@@ -1,9 +1,11 @@
 """ResNet-50 v1.5 on ImageNet-shaped images (MLPerf Training v0.5, image classification)."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
-from factorbench.workloads.contract import Hyperparameters, Setting, Spec
-from factorbench.workloads.synthetic import Batch, Draw
+from factorbench.workloads.contract import Hyperparameters, Quality, Setting, Spec
+from factorbench.workloads.datasets import layouts
+from factorbench.workloads.synthetic import Batch, Draw, Feed, pool
 
 STAGES = (3, 4, 6, 3)
 MOMENTUM = 0.9
@@ -33,8 +35,8 @@ def peak_learning_rate(setting: Setting) -> float:
     return 0.128 * setting.global_batch / 256
 
 
-def learning_rate(setting: Setting, step: int) -> float:
-    epoch = (step + 1) * setting.global_batch / SHAPES[setting.size].epoch_images
+def learning_rate(setting: Setting, shape: Shape, step: int) -> float:
+    epoch = (step + 1) * setting.global_batch / shape.epoch_images
     drops = sum(epoch > drop for drop in DROP_EPOCHS)
     return peak_learning_rate(setting) * min(1.0, epoch / WARM_UP_EPOCHS) * 0.1**drops
 
@@ -42,6 +44,16 @@ def learning_rate(setting: Setting, step: int) -> float:
 def batch(shape: Shape, draw: Draw) -> Batch:
     """Bytes in height, width, channel order, as a decoder leaves them. The model normalises them on the device."""
     return draw.pixels(shape.pixels, shape.pixels, 3), draw.integers(shape.classes)
+
+
+def fed(setting: Setting, shape: Shape) -> tuple[Shape, Feed]:
+    """Real data sets the number of classes and the length of an epoch."""
+    if setting.data is None:
+        return shape, Feed(pool(setting, partial(batch, shape)))
+    from factorbench.workloads.datasets.images import Images
+
+    images = Images(setting, shape.pixels)
+    return replace(shape, classes=images.classes, epoch_images=images.count), Feed(images.batches, images.top1)
 
 
 def _hyperparameters(setting: Setting) -> Hyperparameters:
@@ -61,4 +73,7 @@ SPEC = Spec(
     frameworks=("torch", "tensorflow"),
     batch={"full": 208, "small": 8, "tiny": 4},
     hyperparameters=_hyperparameters,
+    suite="MLPerf",
+    data=layouts.IMAGES,
+    quality=Quality("top-1 accuracy", 0.749),
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from factorbench.workloads import resnet50, synthetic
+from factorbench.workloads import resnet50
 from factorbench.workloads.contract import Setting, Training
 
 
@@ -55,11 +55,12 @@ def _loss(logits: Any, labels: Any) -> Any:
 
 
 def build(setting: Setting) -> Training:
-    shape = resnet50.SHAPES[setting.size]
+    shape, feed = resnet50.fed(setting, resnet50.SHAPES[setting.size])
     return Training(
         model=resnet(shape),
-        batches=synthetic.pool(setting, partial(resnet50.batch, shape)),
+        batches=feed.batches,
+        evaluate=feed.evaluate,
         loss=_loss,
         optimizer=lambda _: keras.optimizers.SGD(momentum=resnet50.MOMENTUM, weight_decay=resnet50.WEIGHT_DECAY),
-        learning_rate=partial(resnet50.learning_rate, setting),
+        learning_rate=partial(resnet50.learning_rate, setting, shape),
     )

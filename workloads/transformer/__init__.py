@@ -3,8 +3,12 @@
 import math
 from dataclasses import asdict, dataclass
 
-from factorbench.workloads.contract import Hyperparameters, Setting, Spec
-from factorbench.workloads.synthetic import Batch, Draw
+import numpy as np
+from numpy.typing import NDArray
+
+from factorbench.workloads.contract import Hyperparameters, Quality, Setting, Spec
+from factorbench.workloads.datasets import layouts
+from factorbench.workloads.datasets.parallel_text import LONGEST_TEST_TOKENS
 
 DROPOUT = 0.1
 LABEL_SMOOTHING = 0.1
@@ -20,13 +24,15 @@ class Shape:
     heads: int
     vocabulary: int
     sentence_tokens: int
+    longest_tokens: int
+    """Real sentences are padded to this, and longer ones passed over."""
     warm_up_steps: int
 
 
 SHAPES = {
-    "full": Shape(6, 1024, 4096, 16, vocabulary=33_712, sentence_tokens=32, warm_up_steps=16_000),
-    "small": Shape(2, 256, 1024, 4, vocabulary=4096, sentence_tokens=16, warm_up_steps=4000),
-    "tiny": Shape(1, 32, 64, 2, vocabulary=128, sentence_tokens=8, warm_up_steps=400),
+    "full": Shape(6, 1024, 4096, 16, vocabulary=33_712, sentence_tokens=32, longest_tokens=64, warm_up_steps=16_000),
+    "small": Shape(2, 256, 1024, 4, vocabulary=4096, sentence_tokens=16, longest_tokens=20, warm_up_steps=4000),
+    "tiny": Shape(1, 32, 64, 2, vocabulary=128, sentence_tokens=8, longest_tokens=32, warm_up_steps=400),
 }
 
 
@@ -36,10 +42,9 @@ def learning_rate(shape: Shape, step: int) -> float:
     return peak * min(progress, 1 / math.sqrt(progress))
 
 
-def batch(shape: Shape, draw: Draw) -> Batch:
-    source = draw.integers(shape.vocabulary, shape.sentence_tokens)
-    target = draw.integers(shape.vocabulary, shape.sentence_tokens + 1)
-    return source, target[:, :-1].copy(), target[:, 1:].copy()
+def positions(width: int) -> NDArray[np.float32]:
+    angles = np.arange(LONGEST_TEST_TOKENS)[:, None] * np.exp(np.linspace(0, -math.log(10_000), width // 2))
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
 
 
 def _hyperparameters(setting: Setting) -> Hyperparameters:
@@ -57,8 +62,11 @@ def _hyperparameters(setting: Setting) -> Hyperparameters:
 SPEC = Spec(
     title="Transformer",
     unit="target tokens",
-    frameworks=("torch",),
+    frameworks=("torch", "tensorflow"),
     # At full size, 160 pairs of 32 tokens are the submission's 5120 tokens for each GPU.
     batch={"full": 160, "small": 8, "tiny": 4},
     hyperparameters=_hyperparameters,
+    suite="MLPerf",
+    data=layouts.PARALLEL_TEXT,
+    quality=Quality("BLEU", 25.0),
 )

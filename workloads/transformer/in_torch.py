@@ -3,15 +3,16 @@
 `nn.Transformer` cannot drop the attention biases while keeping the others, as the published parameter count requires.
 """
 
-import math
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from factorbench.workloads import synthetic, transformer
+from factorbench.workloads import transformer
 from factorbench.workloads.contract import Setting, Training
+from factorbench.workloads.datasets import parallel_text
+from factorbench.workloads.datasets.subwords import PAD
 from factorbench.workloads.transformer import DROPOUT, Shape
 
 
@@ -24,12 +25,12 @@ class Attention(nn.Module):
         self.key_value = nn.Linear(shape.width, 2 * shape.width, bias=False)
         self.output = nn.Linear(shape.width, shape.width, bias=False)
 
-    def forward(self, x: Tensor, memory: Tensor | None = None, causal: bool = False) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None, mask: Tensor | None, causal: bool = False) -> Tensor:
         normed = self.norm(x)
         parts = (self.query(normed), *self.key_value(normed if memory is None else memory).chunk(2, dim=-1))
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         mixed = functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=DROPOUT if self.training else 0.0, is_causal=causal
+            query, key, value, mask, dropout_p=DROPOUT if self.training else 0.0, is_causal=causal
         )
         return x + functional.dropout(self.output(mixed.transpose(1, 2).flatten(2)), DROPOUT, self.training)
 
@@ -48,10 +49,11 @@ class Layer(nn.Module):
             nn.Dropout(DROPOUT),
         )
 
-    def forward(self, x: Tensor, memory: Tensor | None = None) -> Tensor:
-        x = self.attention(x, causal=self.cross_attention is not None)
-        if self.cross_attention is not None:
-            x = self.cross_attention(x, memory)
+    def forward(self, x: Tensor, memory: Tensor | None, source_mask: Tensor | None) -> Tensor:
+        if self.cross_attention is None:
+            x = self.attention(x, None, source_mask)
+        else:
+            x = self.cross_attention(self.attention(x, None, None, causal=True), memory, source_mask)
         output: Tensor = x + self.feed_forward(x)
         return output
 
@@ -59,14 +61,14 @@ class Layer(nn.Module):
 class Transformer(nn.Module):
     positions: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, padded: bool) -> None:
         super().__init__()
+        # A mask rules out the fastest attention kernel, so sentences that are never padded get none.
+        self.padded = padded
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)
         nn.init.normal_(self.embedding.weight, std=shape.width**-0.5)
-        rates = torch.exp(torch.linspace(0, -math.log(10_000), shape.width // 2))
-        angles = torch.arange(shape.sentence_tokens)[:, None] * rates
-        self.register_buffer("positions", torch.cat([angles.sin(), angles.cos()], dim=1), persistent=False)
-        self.encoder = nn.Sequential(*(Layer(shape, decoder=False) for _ in range(shape.layers)))
+        self.register_buffer("positions", torch.tensor(transformer.positions(shape.width)), persistent=False)
+        self.encoder = nn.ModuleList(Layer(shape, decoder=False) for _ in range(shape.layers))
         self.encoder_norm = nn.LayerNorm(shape.width)
         self.decoder = nn.ModuleList(Layer(shape, decoder=True) for _ in range(shape.layers))
         self.decoder_norm = nn.LayerNorm(shape.width)
@@ -76,26 +78,33 @@ class Transformer(nn.Module):
         return functional.dropout(x, DROPOUT, self.training)
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        memory = self.encoder_norm(self.encoder(self._embed(source)))
-        x = self._embed(target)
+        """Without gradients, the scores of the last position alone."""
+        mask = (source != PAD)[:, None, None] if self.padded else None
+        memory, x = self._embed(source), self._embed(target)
+        for layer in self.encoder:
+            memory = layer(memory, None, mask)
+        memory = self.encoder_norm(memory)
         for layer in self.decoder:
-            x = layer(x, memory)
-        return functional.linear(self.decoder_norm(x), self.embedding.weight)
+            x = layer(x, memory, mask)
+        return functional.linear(self.decoder_norm(x if torch.is_grad_enabled() else x[:, -1:]), self.embedding.weight)
 
 
-def _loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=transformer.LABEL_SMOOTHING)
+def smoothed_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    smoothing = transformer.LABEL_SMOOTHING
+    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=PAD, label_smoothing=smoothing)
 
 
 def build(setting: Setting) -> Training:
     shape = transformer.SHAPES[setting.size]
+    tokens, feed = parallel_text.fed(setting, shape.vocabulary, shape.sentence_tokens, shape.longest_tokens)
     return Training(
-        model=Transformer(shape),
-        batches=synthetic.pool(setting, partial(transformer.batch, shape)),
-        loss=_loss,
+        model=Transformer(shape, padded=setting.data is not None),
+        batches=feed.batches,
+        evaluate=feed.evaluate,
+        loss=smoothed_loss,
         optimizer=lambda model: torch.optim.Adam(
             model.parameters(), betas=transformer.BETAS, eps=transformer.EPSILON, fused=True
         ),
         learning_rate=partial(transformer.learning_rate, shape),
-        units_per_example=shape.sentence_tokens,
+        units_per_example=tokens,
     )

@@ -5,14 +5,29 @@ import re
 from factorbench.design.factors.base import Cell, Evidence, Factor, Seen
 from factorbench.design.factors.compiler import Compiler
 from factorbench.design.factors.interconnect import Interconnect
+from factorbench.design.factors.own import Own
+from factorbench.design.factors.parallelism import Parallelism
 from factorbench.design.factors.placement import Placement
 from factorbench.design.factors.precision import Precision
-from factorbench.design.factors.shape import Batch, Devices, Size
+from factorbench.design.factors.shape import Batch, Devices, Problem, Size
 from factorbench.design.factors.variable import Variable
 from factorbench.errors import unknown
 
+__all__ = ["BUILT_IN", "Own", "judge", "named", "of", "variables"]
+
 BUILT_IN: dict[str, Factor] = {
-    factor.name: factor for factor in (Interconnect(), Precision(), Compiler(), Devices(), Batch(), Size(), Placement())
+    factor.name: factor
+    for factor in (
+        Interconnect(),
+        Precision(),
+        Compiler(),
+        Devices(),
+        Batch(),
+        Size(),
+        Placement(),
+        Parallelism(),
+        Problem(),
+    )
 }
 
 
@@ -29,11 +44,22 @@ def named(name: str) -> Factor:
     return BUILT_IN[name]
 
 
+def of(cell: Cell, name: str) -> Factor:
+    """The factor as it acts on this cell. To a command, those that only a backend can carry out are the user's own."""
+    command = cell.definition.command
+    if command is None or name == "devices" or name.startswith("env."):
+        return named(name)
+    from_outside = name == "placement" or (
+        name == "interconnect" and (cell.platform == "cuda" or cell.levels[name] == "inherited")
+    )
+    return named(name) if from_outside and name not in command.placeholders else Own(name)
+
+
 def variables(cell: Cell) -> dict[str, str]:
     """What a cell's levels set. Where two factors set one variable, the design's own `env.NAME` wins."""
     ordered = sorted(cell.levels, key=lambda name: name.startswith("env."))
-    return {variable: value for name in ordered for variable, value in named(name).variables(cell).items()}
+    return {variable: value for name in ordered for variable, value in of(cell, name).variables(cell).items()}
 
 
 def judge(cell: Cell, seen: Seen) -> dict[str, Evidence]:
-    return {name: named(name).judge(cell, seen) for name in cell.levels}
+    return {name: of(cell, name).judge(cell, seen) for name in cell.levels}

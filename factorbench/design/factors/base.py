@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from factorbench.design.model import Workload
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 from factorbench.protocol import Observed
 from factorbench.readers.nccl_log import NcclLog
+from factorbench.workloads.contract import Setting
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,7 @@ class Evidence:
 class Cell:
     """One workload with one level of every factor, laid on this host's devices and cores."""
 
-    workload: str
-    framework: str
+    definition: Workload
     platform: str
     levels: Mapping[str, str]
     batch: int
@@ -32,7 +33,23 @@ class Cell:
     """The logical processors of each device's rank."""
     gpus: tuple[Gpu, ...] = ()
     links: tuple[str, ...] = ()
-    trains: bool = True
+
+    @property
+    def workload(self) -> str:
+        return self.definition.name
+
+    @property
+    def framework(self) -> str:
+        return self.definition.framework
+
+    @property
+    def trains(self) -> bool:
+        return self.definition.spec.trains
+
+    @property
+    def setting(self) -> Setting:
+        size, problem = self.levels.get("size", ""), self.levels.get("problem", "all")
+        return Setting(size, self.batch, self.devices, data=self.definition.data, problem=problem)
 
     @property
     def devices(self) -> int:

@@ -68,6 +68,8 @@ class Interconnect(Factor):
         level = cell.levels[self.name]
         if cell.devices == 1:
             return Evidence("not_applicable", "one device sends nothing")
+        if not cell.trains and not seen.ranks[0].gradient_bytes:
+            return Evidence("not_applicable", "this kernel sends nothing")
         if cell.platform == "cuda":
             return transport_evidence.on_cuda(level, cell, seen)
         return transport_evidence.on_cpu(level, bits_per_second(level), cell, seen)

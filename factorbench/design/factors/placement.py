@@ -1,5 +1,6 @@
 """Whether a rank's cores lie near to its GPU or far from it."""
 
+import itertools
 from collections.abc import Sequence
 
 from factorbench.design import values
@@ -35,12 +36,14 @@ class Placement(Factor):
                 return f"NVML does not say which cores lie near GPU {gpu.index}"
             if not pool(level, gpu, host.cores):
                 return f"{'none' if level == 'near' else 'all'} of this job's cores lie near GPU {gpu.index}"
-        if cell.framework == "tensorflow" and len({gpu.near_cores for gpu in cell.gpus}) > 1:
-            return "TensorFlow drives GPUs on several NUMA nodes from one process, which is both near and far"
+        if cell.framework != "torch" and len({gpu.near_cores for gpu in cell.gpus}) > 1:
+            return "one set of cores serves GPUs on several NUMA nodes, and so is both near and far"
         return None
 
     def judge(self, cell: Cell, seen: Seen) -> Evidence:
         level = cell.levels[self.name]
+        if level == "auto" and cell.definition.command:
+            return Evidence("not_applicable", "a command is not pinned unless the design asks")
         if any(rank.cores is None for rank in seen.ranks):
             return Evidence("not_applicable" if level == "auto" else "unknown", "this system cannot pin a process")
         found = [set(rank.cores or ()) for rank in seen.ranks]
@@ -48,6 +51,6 @@ class Placement(Factor):
         detail = "ran on cores " + " | ".join(",".join(map(str, sorted(each))) for each in found)
         if level == "auto":
             return verified_if(found == (given if len(found) == len(given) else [set().union(*given)]), detail)
-        pairs = zip(found * (len(cell.gpus) // len(found)), cell.gpus, strict=True)
+        pairs = zip(itertools.cycle(found), cell.gpus, strict=False)
         lies = set.issubset if level == "near" else set.isdisjoint
         return verified_if(all(lies(ran, gpu.near_cores) for ran, gpu in pairs), detail)

@@ -20,8 +20,6 @@ class Precision(Factor):
 
     def obstacle(self, cell: Cell, host: Host) -> str | None:
         level = cell.levels[self.name]
-        if level != "fp32" and not cell.trains:
-            return "a bare kernel runs in fp32 only"
         if level == "tf32" and cell.platform == "cpu":
             return "TF32 is a mode of NVIDIA's tensor cores"
         if level in ("tf32", "bf16") and any(gpu.capability and gpu.capability < (8, 0) for gpu in cell.gpus):
@@ -33,8 +31,8 @@ class Precision(Factor):
         return {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"} if cell.platform == "cuda" else {}
 
     def judge(self, cell: Cell, seen: Seen) -> Evidence:
-        if not cell.trains:
-            return Evidence("not_applicable", "a bare kernel has no model")
+        if not cell.trains and seen.ranks[0].gradient_bytes:
+            return Evidence("not_applicable", "an all-reduce multiplies nothing")
         level = cell.levels[self.name]
         if not all(rank.multiply_adds for rank in seen.ranks):
             return Evidence("unknown", "no matmul or convolution was seen")

@@ -18,11 +18,16 @@ class Devices(Factor):
         if cell.platform == "cuda" and len(cell.gpus) < cell.devices:
             return f"needs {cell.devices} GPUs of one model, and {len(cell.gpus)} are visible"
         needed, processors = cell.devices * cell.threads, sum(map(len, host.cores))
-        if cell.platform == "cpu" and needed > processors:
+        if cell.platform == "cpu" and not cell.definition.command and needed > processors:
             return f"needs {needed} cores, {cell.threads} for each rank, and this job has {processors}"
         return None
 
     def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        if cell.definition.command:
+            # One process may drive several devices, and a command on the CPU may start any number.
+            if cell.devices > 1 and seen.ranks[0].replicas == cell.devices:
+                return Evidence("verified", f"{cell.devices} ranks called factorbench.steps")
+            return Evidence("unknown" if cell.devices > 1 else "not_applicable", "a command decides what it runs on")
         replicas = {rank.replicas for rank in seen.ranks}
         threads = {rank.threads for rank in seen.ranks if rank.threads is not None}
         opened = [uuid.removeprefix("GPU-") for rank in seen.ranks for uuid in rank.gpu_uuids]
@@ -60,3 +65,23 @@ class Size(Factor):
 
     def judge(self, cell: Cell, seen: Seen) -> Evidence:
         return Evidence("not_applicable", f"the model has {seen.ranks[0].parameters:,} parameters")
+
+
+class Problem(Factor):
+    name = "problem"
+    summary = "one size of gemm, conv or rnn, in place of a sweep through all"
+    levels = ("all", "MxNxK", "NxCxHxW-KxRxS", "lstm-HIDDENxBATCHxSTEPS")
+
+    def parse(self, text: str) -> str:
+        return text.casefold().replace("×", "x").replace(" ", "")
+
+    def obstacle(self, cell: Cell, host: Host) -> str | None:
+        has_problems = cell.definition.spec.unit == "FLOP"
+        return (
+            None
+            if has_problems or cell.levels[self.name] == "all"
+            else f"{cell.workload} has no problems to choose from"
+        )
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        return Evidence("not_applicable", "the kernel is built from its problem")

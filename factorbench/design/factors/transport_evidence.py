@@ -5,13 +5,16 @@ from factorbench.hardware import topology
 
 _STRAY = 0.05
 """The share of the gradients' bytes that may show on a link that should be idle: barriers, and other programs."""
+_STRAY_BYTES = 50e6
+"""In its place for a command, whose gradients are of unknown size."""
 _RATE_SLACK = 1.1
 """A token bucket lets its first burst through at once."""
 
 
 def ring_bytes(cell: Cell, seen: Seen) -> float:
-    """What a ring all-reduce of the gradients sends over all ranks: each sends 2(n−1)/n of them in a step."""
-    return 2 * (cell.devices - 1) * seen.ranks[0].gradient_bytes * seen.steps
+    """What all ranks must send together. In a ring all-reduce each sends 2(n−1)/n of the gradients in a step."""
+    rank = seen.ranks[0]
+    return (rank.least_sent_bytes or 2 * (cell.devices - 1) * rank.gradient_bytes) * seen.steps
 
 
 def on_cuda(level: str, cell: Cell, seen: Seen) -> Evidence:
@@ -24,7 +27,7 @@ def on_cuda(level: str, cell: Cell, seen: Seen) -> Evidence:
     detail += f"; {topology.describe(cell.links)}"
     if any(map(topology.nvlinks, cell.links)):
         detail += "; NVLink counters unreadable" if carried is None else f"; {carried / 1e6:,.0f} MB on NVLink"
-    on_nvlink = None if carried is None else carried > _STRAY * ring_bytes(cell, seen)
+    on_nvlink = None if carried is None else carried > (_STRAY * ring_bytes(cell, seen) or _STRAY_BYTES)
 
     if level == "inherited":
         return Evidence("verified", detail)
@@ -48,12 +51,14 @@ def on_cuda(level: str, cell: Cell, seen: Seen) -> Evidence:
 def on_cpu(level: str, bits_per_second: int | None, cell: Cell, seen: Seen) -> Evidence:
     if cell.framework == "tensorflow":
         return Evidence("not_applicable", "TensorFlow's CPU devices share one process")
+    if cell.definition.command:
+        return Evidence("not_applicable", "a command chooses its own way between ranks")
     if seen.socket_bytes is None:
         return Evidence("unknown", "this system does not count a socket's bytes")
     expected = ring_bytes(cell, seen)
     detail = (
         f"{seen.socket_bytes / 1e6:,.1f} MB on sockets and {seen.shm_bytes / 1e6:,.1f} MB through shared memory, "
-        f"where a ring all-reduce sends {expected / 1e6:,.1f} MB"
+        f"where the steps need {expected / 1e6:,.1f} MB"
     )
     if level == "shm":
         summed = cell.devices * seen.ranks[0].gradient_bytes * seen.steps

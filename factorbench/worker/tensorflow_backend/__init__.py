@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from factorbench import workloads
 from factorbench.protocol import Job
+from factorbench.worker import building
 from factorbench.worker.loop import Stepper
 from factorbench.worker.tensorflow_backend import witness
 from factorbench.worker.tensorflow_backend.trainer import Trainer
-from factorbench.workloads.contract import Setting
+from factorbench.workloads.contract import Training
 
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
@@ -30,8 +30,9 @@ def start(job: Job) -> Stepper:
     strategy = tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
     keras.utils.set_random_seed(job.seed)
     with strategy.scope():
-        setting = Setting(job.size, job.batch, job.devices, job.seed)
-        return Trainer(workloads.implementation(job.workload, "tensorflow").build(setting), job, strategy)
+        training = building.build(job)
+        assert isinstance(training, Training)
+        return Trainer(training, job, strategy)
 
 
 def _devices(platform: str, count: int) -> list[Any]:

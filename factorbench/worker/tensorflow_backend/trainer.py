@@ -1,12 +1,14 @@
 """One step of training in TensorFlow."""
 
-import itertools
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from factorbench.protocol import Job, Observed
+from factorbench.worker import building
+from factorbench.worker.feeding import Batch, Feeder
 from factorbench.worker.loop import Tally
 from factorbench.worker.tensorflow_backend import witness
 from factorbench.workloads.contract import Training
@@ -24,6 +26,11 @@ class AgreedLossScale(keras.optimizers.LossScaleOptimizer):  # type: ignore[misc
         return tf.equal(tf.distribute.get_replica_context().all_reduce("SUM", overflowed), 0)
 
 
+def _on_host(batch: Batch) -> Batch:
+    with tf.device("CPU:0"):
+        return tuple(map(tf.convert_to_tensor, batch))
+
+
 class Trainer:
     """Must be made inside the strategy's scope."""
 
@@ -31,12 +38,12 @@ class Trainer:
         self._training, self._job, self._strategy = training, job, strategy
         self.model = training.model
         self._optimizer = training.optimizer(self.model)
+        if training.clip_norm is not None:
+            self._optimizer.global_clipnorm = training.clip_norm
         if job.precision == "fp16":
             self._optimizer = AgreedLossScale(self._optimizer)
         self._optimizer.build(self.model.trainable_variables)
-        with tf.device("CPU:0"):
-            shards = [[tuple(map(tf.constant, each)) for each in training.batches(rank)] for rank in range(job.devices)]
-        self._batches = itertools.cycle(zip(*shards, strict=True))
+        self._feeders = [Feeder(partial(training.batches, rank), _on_host) for rank in range(job.devices)]
         # XLA over the whole step fails under a strategy, so it covers forward and backward, and not the update.
         self._gradients = tf.function(self._forward_backward, jit_compile=job.compiler == "xla", autograph=False)
         self._train = tf.function(self._distributed_step, autograph=False)
@@ -68,7 +75,7 @@ class Trainer:
         return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, args=batch))
 
     def step(self) -> int:
-        shards, schedule = next(self._batches), self._training.learning_rate
+        shards, schedule = tuple(map(next, self._feeders)), self._training.learning_rate
         with tf.device("CPU:0"):
             learning_rate = None if schedule is None else tf.constant(schedule(self._steps), tf.float32)
         self._losses.append(self._train(shards, learning_rate))
@@ -89,9 +96,22 @@ class Trainer:
         losses, self._losses = [sum(map(float, each)) / len(each) for each in self._losses], []
         skipped = self._steps - int(self._optimizer.iterations.numpy())
         graphs = witness.compiled_graphs(self._job.scratch)
-        tally = Tally(losses, skipped - self._skipped_tallied, graphs - self._graphs_tallied)
+        waits = [seconds for feeder in self._feeders if (seconds := feeder.take_wait_seconds()) is not None]
+        tally = Tally(
+            losses, skipped - self._skipped_tallied, graphs - self._graphs_tallied, 0, sum(waits) if waits else None
+        )
         self._skipped_tallied, self._graphs_tallied = skipped, graphs
         return tally
+
+    def evaluate(self) -> float:
+        def predict(*arrays: Any) -> Any:
+            inputs = list(map(tf.convert_to_tensor, arrays))
+            output = self.model(inputs[0] if len(inputs) == 1 else inputs, training=False)
+            return tf.nest.map_structure(lambda each: tf.cast(each, tf.float32).numpy(), output)
+
+        if self._training.evaluate is None:
+            raise building.no_evaluation(self._job)
+        return float(self._training.evaluate(predict))
 
     def observe(self) -> Observed:
         parameters = sum(int(tf.TensorShape(each.shape).num_elements()) for each in self.model.trainable_variables)

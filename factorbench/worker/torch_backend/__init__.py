@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from factorbench import workloads
 from factorbench.protocol import Job
+from factorbench.worker import building
 from factorbench.worker.loop import Stepper
+from factorbench.worker.torch_backend.kernel import KernelStepper
 from factorbench.worker.torch_backend.peers import Peers
-from factorbench.worker.torch_backend.steppers import KernelStepper, Trainer
-from factorbench.workloads.contract import Kernel, Setting
+from factorbench.worker.torch_backend.trainer import Trainer
+from factorbench.workloads.contract import Kernel
 
 
 def start(job: Job) -> Stepper:
@@ -20,10 +21,16 @@ def start(job: Job) -> Stepper:
         torch.cuda.set_device(device)
     peers = Peers(job, device)
     torch.manual_seed(job.seed)
-    built = workloads.implementation(job.workload, "torch").build(Setting(job.size, job.batch, job.devices, job.seed))
+    built = building.build(job)
     # The same weights on every rank, but not the same dropout masks.
     torch.manual_seed(job.seed + 1 + job.rank)
-    return KernelStepper(built, peers) if isinstance(built, Kernel) else Trainer(built, job, peers)
+    if isinstance(built, Kernel):
+        return KernelStepper(built, job, peers)
+    if job.parallelism == "data" or job.devices == 1:
+        return Trainer(built, job, peers)
+    from factorbench.worker.torch_backend.splitting import SplitTrainer  # Its imports take a second.
+
+    return SplitTrainer(built, job, peers)
 
 
 def _configure(job: Job) -> None:

@@ -21,6 +21,9 @@ class Witness(TorchDispatchMode):
         self.compiled_graphs = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(each.__name__ == "DTensor" for each in types):
+            # It comes back here as operations on its local parts.
+            return NotImplemented
         result = func(*args, **(kwargs or {}))
         self._note(func, args, result)
         return result
@@ -40,6 +43,10 @@ class Witness(TorchDispatchMode):
         elif name == "convolution":
             operand = operands[1]
             work = result.numel() * operand.numel() // operand.shape[0]
+        elif name in ("mkldnn_rnn_layer", "_cudnn_rnn"):
+            # Without the gates, which is near enough for a share.
+            operand = operands[0]
+            work = result[0].numel() * (operand.shape[-1] + result[0].shape[-1])
         else:
             return
         # Turning a symbolic size into a number would make the compiler specialise on it.

@@ -1,91 +1,36 @@
-"""One step of training, or of a bare kernel, in torch."""
+"""One step of training in torch, with the batch split among the ranks."""
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from factorbench.protocol import Job, Observed
+from factorbench.worker import building
+from factorbench.worker.feeding import Batch, Feeder
 from factorbench.worker.loop import Tally
+from factorbench.worker.torch_backend.on_device import SIXTEEN_BITS, OnDevice
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.witness import Witness, rounds_to_tf32
-from factorbench.workloads.contract import Kernel, Training
-
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from factorbench.workloads.contract import Training
 
 
-class _OnDevice:
-    """What every torch stepper does alike."""
-
-    def __init__(self, peers: Peers) -> None:
-        self.peers, self.device = peers, peers.device
-        self._events: list[Any] = []
-
-    def synchronize(self) -> None:
-        self.peers.synchronize()
-
-    def barrier(self) -> None:
-        self.peers.barrier()
-
-    def close(self) -> None:
-        self.peers.close()
-
-    def _timed_on_device(self, work: Callable[[], None]) -> None:
-        if self.device.type != "cuda":
-            return work()
-        if not self._events:
-            self._mark()
-        work()
-        self._mark()
-
-    def _mark(self) -> None:
-        self._events.append(torch.cuda.Event(enable_timing=True))
-        self._events[-1].record()
-
-    def _take_step_seconds(self) -> list[float] | None:
-        events, self._events = self._events, []
-        return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)] or None
-
-    def _gpu_uuids(self) -> list[str]:
-        return [str(torch.cuda.get_device_properties(self.device).uuid)] if self.device.type == "cuda" else []
-
-
-class KernelStepper(_OnDevice):
-    def __init__(self, kernel: Kernel, peers: Peers) -> None:
-        super().__init__(peers)
-        self._kernel = kernel
-        self._operation = kernel.prepare(self.device, peers.all_reduce)
-
-    def step(self) -> int:
-        self._timed_on_device(self._operation)
-        return self._kernel.units
-
-    def tally(self) -> Tally:
-        return Tally(shm_bytes=self.peers.take_shm_bytes(), device_step_seconds=self._take_step_seconds())
-
-    def observe(self) -> Observed:
-        return Observed(
-            replicas=self.peers.count,
-            parameters=0,
-            gradient_bytes=self._kernel.reduced_bytes,
-            threads=torch.get_num_threads(),
-            gpu_uuids=self._gpu_uuids(),
-        )
-
-
-class Trainer(_OnDevice):
+class Trainer(OnDevice):
     """Copy, forward, backward, optimizer. No step reads from the device, so the host runs ahead of a GPU."""
 
     def __init__(self, training: Training, job: Job, peers: Peers) -> None:
         super().__init__(peers)
         self._training, self._job = training, job
-        self.model: nn.Module = training.model.to(self.device)
-        self._forward: Callable[..., Any] = peers.distribute(self.model)
+        self.model: nn.Module = training.model
+        self._forward: Callable[..., Any] = self._distribute()
+        self._replicated = isinstance(self._forward, DistributedDataParallel) or peers.count == 1
         self._optimizer = training.optimizer(self.model)
-        self._batches = itertools.cycle([tuple(map(self._on_host, batch)) for batch in training.batches(job.rank)])
+        self._batches = Feeder(self._own_batches, self._on_host)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=job.precision == "fp16")
         self._one = torch.ones((), device=self.device)
         self._witness = Witness()
@@ -93,9 +38,18 @@ class Trainer(_OnDevice):
         self._losses: list[Tensor] = []
         self._scales: list[Tensor] = []
 
-    def _on_host(self, array: Any) -> Tensor:
-        tensor = torch.as_tensor(array)
-        return tensor.pin_memory() if self.device.type == "cuda" else tensor
+    def _distribute(self) -> Callable[..., Any]:
+        return self.peers.distribute(self.model.to(self.device))
+
+    def _own_batches(self) -> Iterable[Batch]:
+        return self._training.batches(self._job.rank)
+
+    def _on_host(self, batch: Batch) -> Batch:
+        if self.device.type != "cuda":
+            return tuple(map(torch.as_tensor, batch))
+        # A new thread starts on GPU 0, and would open a context there.
+        with torch.cuda.device(self.device):
+            return tuple(torch.as_tensor(each).pin_memory() for each in batch)
 
     def step(self) -> int:
         self._timed_on_device(self._train if self._steps else self._train_first)
@@ -116,26 +70,54 @@ class Trainer(_OnDevice):
 
     def _train(self, watch: Witness | None = None) -> None:
         *inputs, target = (tensor.to(self.device, non_blocking=True, copy=True) for tensor in next(self._batches))
-        self._examples = len(target)
         if self._training.learning_rate is not None:
             for group in self._optimizer.param_groups:
                 group["lr"] = self._training.learning_rate(self._steps)
         self._optimizer.zero_grad()
-        with watch or contextlib.nullcontext(), self._autocast():
-            loss = self._training.loss(self._forward(*inputs), target)
-        self._scaler.scale(loss).backward()
+        self._forward_backward(inputs, target, watch or contextlib.nullcontext())
+        if self._training.clip_norm is not None:
+            self._scaler.unscale_(self._optimizer)
+            self._clip(self._training.clip_norm)
         if self._scaler.is_enabled():
             self._scales.append(self._scaler.scale(self._one))
         self._scaler.step(self._optimizer)
         self._scaler.update()
+
+    def _forward_backward(
+        self, inputs: list[Tensor], target: Tensor, watch: contextlib.AbstractContextManager[Any]
+    ) -> None:
+        self._examples = len(target)
+        with watch, self._autocast():
+            loss = self._training.loss(self._forward(*inputs), target)
+        self._scaler.scale(loss).backward()
         self._losses.append(loss.detach())
 
+    def _clip(self, norm: float) -> None:
+        nn.utils.clip_grad_norm_(self.model.parameters(), norm)
+
+    def evaluate(self) -> float:
+        def predict(*arrays: Any) -> Any:
+            with torch.no_grad(), self._autocast():
+                output = self.model(*(torch.as_tensor(each).to(self.device) for each in arrays))
+            return tree_map_only(
+                Tensor, lambda each: (each.float() if each.is_floating_point() else each).cpu().numpy(), output
+            )
+
+        if self._training.evaluate is None:
+            raise building.no_evaluation(self._job)
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        quality = float(self._training.evaluate(predict))
+        for module, mode in modes.items():
+            module.training = mode
+        return quality
+
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        dtype = _AUTOCAST.get(self._job.precision)
+        dtype = SIXTEEN_BITS.get(self._job.precision)
         return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
 
     def tally(self) -> Tally:
-        losses, self._losses = torch.stack(self._losses).tolist(), []
+        losses, self._losses = torch.stack(self._losses).tolist() if self._losses else [], []
         # The scaler lowers its scale exactly when it skips a step.
         scales = [*torch.stack(self._scales).tolist(), self._scaler.get_scale()] if self._scales else []
         self._scales = []
@@ -148,6 +130,7 @@ class Trainer(_OnDevice):
             skipped_steps=sum(after < before for before, after in itertools.pairwise(scales)),
             compiled_graphs=graphs,
             shm_bytes=self.peers.take_shm_bytes(),
+            input_wait_seconds=self._batches.take_wait_seconds(),
             device_step_seconds=self._take_step_seconds(),
         )
 
@@ -163,4 +146,5 @@ class Trainer(_OnDevice):
             multiply_adds=dict(self._witness.multiply_adds),
             tf32=rounds_to_tf32(self.device),
             compiled_graphs=self._witness.compiled_graphs,
+            parallelism="data" if self._replicated else None,
         )

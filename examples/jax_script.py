@@ -1,0 +1,28 @@
+"""A JAX loop. JAX queues its work, so `sync` says how to wait for it."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+
+import factorbench
+
+width = int(sys.argv[1]) if len(sys.argv) > 1 else 256
+keys = jax.random.split(jax.random.key(0), 4)
+sizes = (64, width, width, 1)
+weights = [jax.random.normal(keys[at], sizes[at : at + 2]) / sizes[at] ** 0.5 for at in range(3)]
+batch = jax.random.normal(keys[3], (128, 64))
+
+
+def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+    output = jax.nn.relu(jax.nn.relu(x @ weights[0]) @ weights[1]) @ weights[2]
+    return jnp.mean((output - x.mean(1, keepdims=True)) ** 2)
+
+
+@jax.jit
+def step(weights: list[jax.Array], x: jax.Array) -> list[jax.Array]:
+    return [each - 0.01 * slope for each, slope in zip(weights, jax.grad(loss)(weights, x), strict=True)]
+
+
+for _ in factorbench.steps(range(100_000), sync=lambda: jax.block_until_ready(weights), units=len(batch)):
+    weights = step(weights, batch)

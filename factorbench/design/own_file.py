@@ -1,0 +1,70 @@
+"""What a user's workload file says of itself. It is read, not run, since running it would import its framework."""
+
+import ast
+import contextlib
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+_FRAMEWORKS = {"torch": "torch", "torchvision": "torch", "tensorflow": "tensorflow", "keras": "tensorflow"}
+_CONSTANTS: dict[str, type | tuple[type, ...]] = {
+    "BATCH": int,
+    "UNIT": str,
+    "FRAMEWORK": str,
+    "METRIC": str,
+    "TARGET": (int, float),
+    "HIGHER_IS_BETTER": bool,
+}
+
+
+@dataclass(frozen=True)
+class OwnFile:
+    framework: str
+    batch: int | None
+    unit: str | None
+    metric: str
+    target: float | None
+    higher_is_better: bool
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read(path: Path) -> OwnFile:
+    """Raises `ValueError`."""
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+    except SyntaxError as error:
+        raise ValueError(f"{path}:{error.lineno}: {error.msg}") from None
+    imported, names = [], set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+            imported += [_FRAMEWORKS[top] for module in modules if (top := module.split(".")[0]) in _FRAMEWORKS]
+            names |= {each.asname or each.name for each in node.names}
+        names |= {getattr(node, "name", None) or getattr(node, "id", "")}
+    if "build" not in names:
+        raise ValueError(f"{path} defines no `build(setting)`; to run it as it is, use {{name: ..., command: [...]}}")
+
+    constants = {}
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign) and (name := getattr(statement.targets[0], "id", None)) in _CONSTANTS:
+            value = None
+            with contextlib.suppress(ValueError):
+                value = ast.literal_eval(statement.value)
+            if not isinstance(value, _CONSTANTS[name]) or (name == "BATCH" and value < 1):  # type: ignore[operator]
+                raise ValueError(
+                    f"{path}:{statement.lineno}: {name} must be a plain value, since it is read and not run"
+                )
+            constants[name] = ast.literal_eval(statement.value)
+    framework = constants.get("FRAMEWORK", imported[0] if imported else "torch")
+    if framework not in _FRAMEWORKS:
+        raise ValueError(f"{path}: FRAMEWORK is torch or tensorflow; run any other as a command")
+    return OwnFile(
+        *(_FRAMEWORKS[framework], constants.get("BATCH"), constants.get("UNIT")),
+        *(constants.get("METRIC", "quality"), constants.get("TARGET"), constants.get("HIGHER_IS_BETTER", True)),
+    )

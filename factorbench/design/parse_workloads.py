@@ -1,0 +1,176 @@
+"""A design's `workloads`: built-in ones, the user's files and commands, with their data and their quality targets."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from factorbench import workloads
+from factorbench.design import own_file, values
+from factorbench.design.model import COMMAND, Command, Goal, Workload
+from factorbench.design.source import Node
+from factorbench.workloads.contract import Quality
+from factorbench.workloads.datasets.layouts import DIGITS
+
+GOAL_KEYS = ("target", "every", "cap")
+_TRAINED_KEYS = ("name", "batch", "data", *GOAL_KEYS)
+_COMMAND_KEYS = ("name", "command", "measure", "pattern", "higher_is_better", "unit")
+_FRAMEWORKS = {"tf": "tensorflow", "keras": "tensorflow", "pytorch": "torch"}
+_ALIASES = {"resnet-50": "resnet50", "resnet-18": "resnet18", "all-reduce": "allreduce", "mask-rcnn": "maskrcnn"}
+_MEASURES = {"wall_time": "wall", "time": "wall", "steps": "auto", "step_time": "auto"}
+_LARGEST_SCRIPT_BYTES = 1 << 20
+
+
+def parse(keys: Mapping[str, Node], folder: Path, full_size: bool) -> tuple[Workload, ...]:
+    """`keys` are the design's own, whose `data` and `quality` apply to each workload that has none."""
+    shared = dict(keys["quality"].known("quality", GOAL_KEYS)) if "quality" in keys else {}
+    shared |= {"data": keys["data"]} if "data" in keys else {}
+    to_quality = "measure" in keys and keys["measure"].read("measure", values.measure) == "quality"
+    if "quality" in keys and not to_quality:
+        raise keys["quality"].error("`quality` has no use without `measure: quality`")
+    found: dict[str, Workload] = {}
+    for item in keys["workloads"].listed("workloads"):
+        own = _keys_of(item)
+        if COMMAND in own:
+            if to_quality:
+                raise item.error("a command trains to its own target; give it `measure: mllog` or `wall` instead")
+            workload = _command(own, folder)
+        else:
+            if not to_quality and (stray := own.keys() & GOAL_KEYS):
+                raise item.error(f"`{min(stray)}` has no use without `measure: quality`")
+            workload = _trained(shared | own, folder, to_quality, full_size)
+        if workload.label.casefold() in found:
+            raise item.error(f"workloads lists {workload.label!r} twice")
+        found[workload.label.casefold()] = workload
+    return tuple(found.values())
+
+
+def _keys_of(item: Node) -> dict[str, Node]:
+    if not isinstance(item.value, dict):
+        return {"name": item}
+    if len(item.value) == 1 and item.value.keys() & workloads.NAMES:
+        # `resnet50: tensorflow`, with a space, is a mapping to YAML.
+        ((name, framework),) = item.value.items()
+        return {"name": Node(item.place, f"{name}:{framework.read(name, str)}")}
+    keys = item.known("a workload", _COMMAND_KEYS if COMMAND in item.value else (*_TRAINED_KEYS, COMMAND))
+    if "name" not in keys:
+        raise item.error("a workload needs a `name`")
+    return keys
+
+
+def built_in(text: str) -> Workload:
+    given, _, named_framework = text.partition(":")
+    name = values.word("workload", given, workloads.NAMES, _ALIASES)
+    framework = values.word("framework", named_framework or "torch", workloads.FRAMEWORKS, _FRAMEWORKS)
+    if framework not in workloads.spec(name).frameworks:
+        raise ValueError(f"{name} has no {framework} form; it has {' and '.join(workloads.spec(name).frameworks)}")
+    return Workload(name=name, framework=framework)
+
+
+def _path(text: str, folder: Path) -> Path:
+    return Path(os.path.abspath(folder / Path(os.path.expandvars(text)).expanduser()))
+
+
+def _trained(keys: Mapping[str, Node], folder: Path, to_quality: bool, full_size: bool) -> Workload:
+    name = keys["name"]
+    changes: dict[str, Any] = {}
+    quality: Quality | None
+    if name.read("workloads", str).endswith(".py"):
+        path = _path(name.read("workloads", str), folder)
+        read = name.read("workloads", lambda _: own_file.read(path))
+        sums = {str(path): own_file.digest(path)}
+        workload = Workload(
+            name=path.stem, framework=read.framework, file=str(path), batch=read.batch, unit=read.unit, sha256=sums
+        )
+        if to_quality and read.target is None and "target" not in keys:
+            raise name.error(f"{path.name} sets no TARGET; give `quality: {{target: ...}}`")
+        quality = Quality(read.metric, read.target or 0, read.higher_is_better)
+    else:
+        workload = name.read("workloads", built_in)
+        quality = workload.spec.quality
+        if "data" in keys and workload.spec.data is None:
+            raise keys["data"].error(f"{workload.name} takes no data")
+        if to_quality and quality is None:
+            raise name.error(f"{workload.name} has no quality target, so it cannot run under `measure: quality`")
+        if to_quality and "data" not in keys:
+            raise name.error(f"synthetic batches have no quality to reach; give {workload.name} `data: PATH`")
+    if "batch" in keys:
+        changes["batch"] = keys["batch"].read("batch", values.whole)
+    if "data" in keys:
+        changes["data"] = keys["data"].read("data", lambda text: text if text == DIGITS else str(_path(text, folder)))
+    if to_quality and quality is not None:
+        changes["goal"] = _goal(keys, quality, full_size)
+    return workload.model_copy(update=changes)
+
+
+def _goal(keys: Mapping[str, Node], quality: Quality, full_size: bool) -> Goal:
+    target = keys["target"].read("target", values.real) if "target" in keys else quality.target
+    if quality.metric != "quality" and 0 < quality.target <= 1 < target:
+        raise keys["target"].error(f"{quality.metric} runs from 0 to 1; did you mean {target:g}%?")
+    every = (
+        keys["every"].read("every", lambda text: values.whole(text.removesuffix("steps"), least=3))
+        if "every" in keys
+        else 0
+    )
+    return Goal(
+        metric=quality.metric,
+        target=target,
+        higher_is_better=quality.higher_is_better,
+        every_steps=every or (1000 if full_size else 50),
+        cap_seconds=keys["cap"].read("cap", values.seconds) if "cap" in keys else 86_400 if full_size else 120,
+    )
+
+
+def _pattern(text: str) -> str:
+    try:
+        if re.compile(text).groups == 1:
+            return text
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error})") from None
+    raise ValueError(r"it needs exactly one group, around the number, as in 'took ([\d.]+) s'")
+
+
+def _argument(item: Node) -> str:
+    # Unquoted, YAML takes {batch} for a mapping.
+    if isinstance(item.value, dict) and [each.value for each in item.value.values()] == [None]:
+        return f"{{{next(iter(item.value))}}}"
+    return item.read("an argument", str)
+
+
+def _command(keys: Mapping[str, Node], folder: Path) -> Workload:
+    node = keys[COMMAND]
+    arguments = (
+        node.read(COMMAND, shlex.split) if isinstance(node.value, str) else list(map(_argument, node.items(COMMAND)))
+    )
+    if not arguments:
+        raise node.error("command is empty")
+    if shell := next((each for each in arguments if each in ("|", "&&", "||", ">", "2>&1")), None):
+        raise node.error(f"no shell reads a command, so {shell!r} would be a plain argument; put it in a script")
+    fields: dict[str, Any] = {"arguments": arguments, "folder": os.path.abspath(folder)}
+    if "pattern" in keys:
+        fields |= {"pattern": keys["pattern"].read("pattern", _pattern), "measure": "pattern"}
+    if "measure" in keys:
+        choices = ("auto", "wall", "mllog", "pattern")
+        fields["measure"] = keys["measure"].read(
+            "measure", lambda text: values.word("measure", text, choices, _MEASURES)
+        )
+        if (fields["measure"] == "pattern") != ("pattern" in keys):
+            raise keys["measure"].error("`measure: pattern` and `pattern` go together")
+    if "higher_is_better" in keys:
+        fields["higher_is_better"] = keys["higher_is_better"].read("higher_is_better", values.switch)
+        if fields["higher_is_better"] and "pattern" not in keys:
+            raise keys["higher_is_better"].error("only a `pattern` can be higher_is_better")
+    scripts = [Path(fields["folder"], each) for each in arguments if each.endswith((".py", ".sh"))]
+    return Workload(
+        name=keys["name"].read("name", values.folder_name),
+        framework=COMMAND,
+        command=Command(**fields),
+        unit=keys["unit"].read("unit", str) if "unit" in keys else "units",
+        sha256={str(each): own_file.digest(each) for each in scripts if _is_script(each)},
+    )
+
+
+def _is_script(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK) and path.stat().st_size < _LARGEST_SCRIPT_BYTES

@@ -1,0 +1,55 @@
+"""Hands a workload's batches to its steps, and counts the time for which a step waited."""
+
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+Batch = tuple[Any, ...]
+_AHEAD = 4
+
+
+class Feeder:
+    def __init__(self, batches: Callable[[], Iterable[Batch]], prepare: Callable[[Batch], Batch]) -> None:
+        first = batches()
+        self._held: Iterator[Batch] | None = None
+        self._waited_seconds = 0.0
+        if isinstance(first, Sequence):
+            if not first:
+                raise ValueError("the workload's `batches` gave none")
+            self._held = itertools.cycle(list(map(prepare, first)))
+            return
+        self._ready: queue.Queue[Batch | BaseException] = queue.Queue(_AHEAD)
+        threading.Thread(target=self._read, args=(first, batches, prepare), daemon=True).start()
+
+    def _read(
+        self, epoch: Iterable[Batch], again: Callable[[], Iterable[Batch]], prepare: Callable[[Batch], Batch]
+    ) -> None:
+        try:
+            while True:
+                empty = True
+                for batch in epoch:
+                    empty = False
+                    self._ready.put(prepare(batch))
+                if empty:
+                    raise ValueError("the workload's `batches` gave none")
+                epoch = again()
+        except BaseException as error:
+            self._ready.put(error)
+
+    def __next__(self) -> Batch:
+        if self._held is not None:
+            return next(self._held)
+        begun = time.perf_counter()
+        batch = self._ready.get()
+        self._waited_seconds += time.perf_counter() - begun
+        if isinstance(batch, BaseException):
+            raise batch
+        return batch
+
+    def take_wait_seconds(self) -> float | None:
+        """Since the last call. None for batches that are held in memory."""
+        taken, self._waited_seconds = self._waited_seconds, 0.0
+        return None if self._held is not None else taken

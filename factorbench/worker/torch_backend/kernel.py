@@ -1,0 +1,43 @@
+"""One call of a bare kernel, in torch."""
+
+import torch
+
+from factorbench.protocol import Job, Observed
+from factorbench.worker import building
+from factorbench.worker.loop import Tally
+from factorbench.worker.torch_backend.on_device import SIXTEEN_BITS, OnDevice
+from factorbench.worker.torch_backend.peers import Peers
+from factorbench.worker.torch_backend.witness import Witness, rounds_to_tf32
+from factorbench.workloads.contract import Kernel
+
+
+class KernelStepper(OnDevice):
+    def __init__(self, kernel: Kernel, job: Job, peers: Peers) -> None:
+        super().__init__(peers)
+        self._kernel, self._job = kernel, job
+        self._operation = kernel.prepare(self.device, SIXTEEN_BITS.get(job.precision, torch.float32), peers.all_reduce)
+        self._witness = Witness()
+        if not kernel.reduced_bytes:
+            with self._witness:
+                self._operation()
+
+    def step(self) -> int:
+        self._timed_on_device(self._operation)
+        return self._kernel.units
+
+    def tally(self) -> Tally:
+        return Tally(shm_bytes=self.peers.take_shm_bytes(), device_step_seconds=self._take_step_seconds())
+
+    def evaluate(self) -> float:
+        raise building.no_evaluation(self._job)
+
+    def observe(self) -> Observed:
+        return Observed(
+            replicas=self.peers.count,
+            parameters=0,
+            gradient_bytes=self._kernel.reduced_bytes,
+            threads=torch.get_num_threads(),
+            gpu_uuids=self._gpu_uuids(),
+            multiply_adds=dict(self._witness.multiply_adds),
+            tf32=rounds_to_tf32(self.device),
+        )

@@ -1,0 +1,1 @@
+"""Real data sets, read as their users download them, and the metrics on their held-out parts. No framework here."""

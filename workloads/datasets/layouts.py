@@ -1,0 +1,122 @@
+"""Where each data set's files lie. The conductor checks this before anything starts, so it opens no file."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from factorbench.errors import BadInput
+
+DIGITS = "digits"
+"""As `data`, scikit-learn's 1,797 handwritten digits (UCI; Alpaydin and Kaynak), which need no download."""
+
+
+@dataclass(frozen=True)
+class Split:
+    kind: str
+    train: list[Path]
+    held_out: list[Path]
+
+
+@dataclass(frozen=True)
+class Layout:
+    expected: str
+    search: Callable[[Path], Split | None]
+
+    def find(self, data: str) -> Split:
+        if data == DIGITS and self is IMAGES and (package := importlib.util.find_spec("sklearn")):
+            return Split(DIGITS, [Path(str(package.origin)).parent / "datasets/data/digits.csv.gz"], [])
+        root = Path(data)
+        try:
+            # An archive often unpacks into a folder of its own.
+            inner = [each for each in sorted(root.iterdir()) if each.is_dir()] if root.is_dir() else []
+            for folder in (root, *(inner if len(inner) <= 3 else [])):
+                if (found := self.search(folder)) and found.train:
+                    return found
+            held = ", ".join(each.name for each in sorted(root.iterdir())[:5]) if root.is_dir() else None
+        except OSError as error:
+            raise BadInput(f"{data}: {error.strerror}") from error
+        state = "does not exist" if not root.exists() else "is a file" if held is None else f"holds {held or 'nothing'}"
+        raise BadInput(f"{data} {state}; expected {self.expected}")
+
+
+def _files(root: Path, *patterns: str) -> list[Path]:
+    return sorted({each for pattern in patterns for each in root.glob(pattern) if each.is_file()})
+
+
+def _images(root: Path) -> Split | None:
+    classes = [sorted(each for each in root.glob(f"{part}/[!.]*") if each.is_dir()) for part in ("train", "val")]
+    if all(classes):
+        return Split("folders", *classes)
+    for kind, train, test in (
+        ("cifar", "data_batch_[1-5]*", "test_batch*"),
+        ("idx", "train-*-idx[13]-ubyte*", "t10k-*-idx[13]-ubyte*"),
+    ):
+        if _files(root, train) and _files(root, test):
+            return Split(kind, _files(root, train), _files(root, test))
+    return None
+
+
+def _coco(root: Path) -> Split | None:
+    for year in (2017, 2014):
+        parts = [
+            [root / f"annotations/instances_{part}{year}.json", root / f"{part}{year}"] for part in ("train", "val")
+        ]
+        if all(path.exists() for part in parts for path in part):
+            return Split("coco", *parts)
+    return None
+
+
+def _parallel_text(root: Path) -> Split | None:
+    english = [each for each in _files(root, "*.en", "*/*.en") if each.with_suffix(".de").is_file()]
+    tests = [each for each in english if each.name.startswith(("newstest", "test", "valid", "dev"))]
+    train = [each for each in english if each not in tests]
+    # The GNMT script leaves each stage of its preparation beside the others, and they hold the same sentences.
+    prepared = [each for each in train if each.name.startswith("train")]
+    train = [max(prepared, key=lambda each: len(each.name))] if any(".tok" in each.name for each in prepared) else train
+    best = min(tests, key=lambda each: (not each.name.startswith("newstest2014"), len(each.name)), default=None)
+    return Split("parallel", train, [best]) if best else None
+
+
+def _movielens(root: Path) -> Split:
+    return Split("ratings", [root] if root.is_file() else _files(root, "ratings.csv", "ratings.dat", "u.data")[:1], [])
+
+
+def _criteo(root: Path) -> Split | None:
+    days = _files(root, "day_[0-9]", "day_[0-9][0-9]", "day_[0-9].gz", "day_[0-9][0-9].gz")
+    by_day = {int(each.name[4:].removesuffix(".gz")): each for each in reversed(days)}
+    days = [by_day[day] for day in sorted(by_day)]
+    return (
+        Split("criteo", days[:-1], days[-1:])
+        if len(days) > 1
+        else Split("criteo", days or _files(root, "train.txt"), [])
+    )
+
+
+def _squad(root: Path) -> Split | None:
+    train, dev = _files(root, "train-v1.1.json"), _files(root, "dev-v1.1.json")
+    return Split("squad", [*train, *_files(root, "glove.*.300d.txt")[-1:]], dev) if train and dev else None
+
+
+def _plain_text(root: Path) -> Split:
+    found = (
+        [root] if root.is_file() else _files(root, "*.txt", "*.txt.gz", "*.tokens", "*.raw", "part-*", "c4-*.json.gz")
+    )
+    found = [each for each in found if not each.name.casefold().startswith(("vocab", "readme", "licen"))]
+    held_out = [each for each in found if any(word in each.name for word in ("eval", "valid", "test"))]
+    return Split("text", [each for each in found if each not in held_out], held_out[:1])
+
+
+IMAGES = Layout(
+    "ImageNet's train/CLASS/*.JPEG and val/CLASS/*.JPEG, CIFAR-10's data_batch_1 ... and test_batch, "
+    "or MNIST's train-images-idx3-ubyte.gz and its three companions",
+    _images,
+)
+COCO = Layout("COCO's train2017/, val2017/ and annotations/instances_{train,val}2017.json, or those of 2014", _coco)
+PARALLEL_TEXT = Layout(
+    "pairs of NAME.en and NAME.de, a sentence a line, with newstest2014.* or test.* held out", _parallel_text
+)
+MOVIELENS = Layout("MovieLens's ratings.csv (userId,movieId,rating,timestamp), ratings.dat or u.data", _movielens)
+CRITEO = Layout("Criteo's day_0, day_1, ... (the last is held out; .gz too) or train.txt", _criteo)
+SQUAD = Layout("SQuAD's train-v1.1.json and dev-v1.1.json, with glove.840B.300d.txt if you have it", _squad)
+PLAIN_TEXT = Layout("a text file, or a folder of *.txt, part-* or c4-*.json.gz, with eval.txt held out", _plain_text)

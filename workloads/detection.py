@@ -1,0 +1,36 @@
+"""What the two detectors share: their batches are pixels, boxes, masks and labels, with the labels again as target."""
+
+from functools import partial
+
+import numpy as np
+
+from factorbench.errors import BadInput
+from factorbench.workloads.contract import Setting
+from factorbench.workloads.synthetic import Batch, Draw, Feed, pool
+
+CLASSES = 81
+_OBJECTS = 7
+"""COCO's mean for an image."""
+
+
+def _batch(size: tuple[int, int], with_masks: bool, draw: Draw) -> Batch:
+    extent = 0.15 + 0.45 * draw.uniform(_OBJECTS, 2)
+    corner = (1 - extent) * draw.uniform(_OBJECTS, 2)
+    boxes = (np.concatenate([corner, corner + extent], axis=-1) * (*size[::-1], *size[::-1])).astype(np.float32)
+    masks = np.zeros((len(boxes), _OBJECTS * with_masks, *size), np.uint8)
+    for at in np.ndindex(masks.shape[:2]):
+        left, top, right, bottom = boxes[at].astype(int)
+        masks[at][top:bottom, left : (left + right) // 2] = 1
+    labels = 1 + draw.integers(CLASSES - 1, _OBJECTS)
+    return draw.pixels(*size, 3), boxes, masks, labels, labels
+
+
+def fed(setting: Setting, size: tuple[int, int], masks: bool) -> Feed:
+    if setting.data is None:
+        return Feed(pool(setting, partial(_batch, size, masks)))
+    from factorbench.workloads.datasets.coco import Coco
+
+    coco = Coco(setting, size, masks)
+    if coco.classes > CLASSES:
+        raise BadInput(f"{setting.data}: {coco.classes - 1} categories, where the model has {CLASSES - 1}")
+    return Feed(coco.batches, coco.average_precision)

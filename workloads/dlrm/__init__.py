@@ -1,0 +1,54 @@
+"""DLRM on click logs (MLPerf Training v0.7 to v2.1). Its tables are cut so that every GPU can hold them all."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import numpy as np
+
+from factorbench.workloads.contract import Quality, Setting, Spec
+from factorbench.workloads.datasets import layouts
+from factorbench.workloads.datasets.criteo import CATEGORIES, COUNTS, Criteo
+from factorbench.workloads.synthetic import Batch, Draw, Feed, pool
+
+LEARNING_RATE = 1.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    """Of an embedding. The lower perceptron has 4, 2 and 1 times this, and the upper 8, 8, 4 and 2."""
+    rows: int
+
+
+SHAPES = {"full": Shape(128, 100_000), "small": Shape(32, 4000), "tiny": Shape(8, 50)}
+
+
+def _batch(shape: Shape, draw: Draw) -> Batch:
+    counts = np.log1p(draw.integers(100, COUNTS)).astype(np.float32)
+    return counts, draw.integers(shape.rows, CATEGORIES), (draw.uniform() < 0.25).astype(np.float32)
+
+
+def fed(setting: Setting, shape: Shape) -> Feed:
+    if setting.data is None:
+        return Feed(pool(setting, partial(_batch, shape)))
+    clicks = Criteo(setting, shape.rows)
+    return Feed(clicks.batches, clicks.auc)
+
+
+def learning_rate(setting: Setting) -> float:
+    """The reference's is for a batch of 2,048, and diverges on a much smaller one."""
+    return LEARNING_RATE * min(1, setting.global_batch / 2048) ** 0.5
+
+
+SPEC = Spec(
+    title="DLRM",
+    unit="samples",
+    frameworks=("torch",),
+    batch={"full": 2048, "small": 1024, "tiny": 32},
+    hyperparameters=lambda setting: (
+        asdict(SHAPES[setting.size]) | {"optimizer": "SGD", "learning_rate": learning_rate(setting)}
+    ),
+    suite="MLPerf, later rounds",
+    data=layouts.CRITEO,
+    quality=Quality("AUC", 0.8025),
+)

@@ -1,0 +1,58 @@
+"""torchvision's SSD (heads, default boxes, matching and loss) on the reference's backbone."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
+from torchvision.models.detection.ssd import SSD
+from torchvision.models.resnet import BasicBlock
+
+from factorbench.workloads import detection, detection_in_torch, ssd
+from factorbench.workloads.contract import Setting, Training
+from factorbench.workloads.optimizers_in_torch import momentum_sgd
+
+_ASPECTS = [[2], [2, 3], [2, 3], [2, 3], [2], [2]]
+_SCALES = [pixels / 300 for pixels in (21, 45, 99, 153, 207, 261, 315)]
+
+
+class Backbone(nn.Module):
+    """ResNet-34 without conv5 and with conv4 at stride 1, and then a map for each further scale."""
+
+    def __init__(self, shape: ssd.Shape) -> None:
+        super().__init__()
+        width = channels = shape.width
+        stem = nn.Conv2d(3, width, 7, 2, 3, bias=False)
+        trunk = nn.Sequential(stem, nn.BatchNorm2d(width), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+        for wide, stride, blocks in ((width, 1, 3), (2 * width, 2, 4), (4 * width, 1, 6)):
+            shortcut = nn.Sequential(nn.Conv2d(channels, wide, 1, stride, bias=False), nn.BatchNorm2d(wide))
+            trunk.append(BasicBlock(channels, wide, stride, shortcut if wide != channels else None))
+            trunk.extend(BasicBlock(wide, wide) for _ in range(blocks - 1))
+            channels = wide
+        self.parts = nn.ModuleList([trunk])
+        self.out_channels = [times * width for times in (4, 8, 8, 4, 4, 4)][: shape.maps]
+        for at, wide in enumerate(self.out_channels[1:]):
+            squeeze = nn.Conv2d(self.out_channels[at], wide // 2, 1)
+            shrink = nn.Conv2d(wide // 2, wide, 3, 2, 1) if at < 3 else nn.Conv2d(wide // 2, wide, 3)
+            self.parts.append(nn.Sequential(squeeze, nn.ReLU(inplace=True), shrink, nn.ReLU(inplace=True)))
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        maps = {}
+        for at, part in enumerate(self.parts):
+            maps[str(at)] = x = part(x)
+        return maps
+
+
+def build(setting: Setting) -> Training:
+    shape = ssd.SHAPES[setting.size]
+    size = (shape.pixels, shape.pixels)
+    scales = _SCALES if shape.maps == len(_ASPECTS) else None
+    anchors = DefaultBoxGenerator(_ASPECTS[: shape.maps], scales=scales)
+    feed = detection.fed(setting, size, masks=False)
+    return Training(
+        model=detection_in_torch.Detector(SSD(Backbone(shape), anchors, size, detection.CLASSES, score_thresh=0.05)),
+        batches=feed.batches,
+        evaluate=feed.evaluate,
+        loss=detection_in_torch.total,
+        optimizer=lambda model: momentum_sgd(model, ssd.MOMENTUM, ssd.WEIGHT_DECAY),
+        learning_rate=partial(ssd.learning_rate, setting),
+    )

@@ -1,0 +1,107 @@
+"""The Transformer in Keras, weight for weight the twin of the torch model."""
+
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from factorbench.workloads import transformer
+from factorbench.workloads.contract import Setting, Training
+from factorbench.workloads.datasets import parallel_text
+from factorbench.workloads.datasets.subwords import PAD
+from factorbench.workloads.transformer import DROPOUT, Shape
+
+
+def _norm() -> Any:
+    return keras.layers.LayerNormalization(epsilon=1e-5)
+
+
+class Attention(keras.layers.Layer):  # type: ignore[misc]
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.heads, self.width, self.norm = shape.heads, shape.width, _norm()
+        self.query = keras.layers.Dense(shape.width, use_bias=False)
+        self.key_value = keras.layers.Dense(2 * shape.width, use_bias=False)
+        self.merge = keras.layers.Dense(shape.width, use_bias=False)
+        self.softmax, self.dropout = keras.layers.Softmax(), keras.layers.Dropout(DROPOUT)
+
+    def call(self, x: Any, memory: Any, allowed: Any, training: bool = False) -> Any:
+        normed, depth = self.norm(x), self.width // self.heads
+        parts = (self.query(normed), *ops.split(self.key_value(normed if memory is None else memory), 2, axis=-1))
+        query, key, value = (
+            ops.transpose(ops.reshape(part, (*ops.shape(part)[:2], self.heads, depth)), (0, 2, 1, 3)) for part in parts
+        )
+        scores = ops.matmul(query, ops.swapaxes(key, 2, 3)) * depth**-0.5
+        weights = self.softmax(scores if allowed is None else ops.where(allowed, scores, ops.full_like(scores, -3e4)))
+        mixed = ops.transpose(ops.matmul(self.dropout(weights, training=training), value), (0, 2, 1, 3))
+        return x + self.dropout(self.merge(ops.reshape(mixed, ops.shape(x))), training=training)
+
+
+class Layer(keras.layers.Layer):  # type: ignore[misc]
+    def __init__(self, shape: Shape, decoder: bool) -> None:
+        super().__init__()
+        self.attention = Attention(shape)
+        self.cross_attention = Attention(shape) if decoder else None
+        self.norm, self.dropout = _norm(), keras.layers.Dropout(DROPOUT)
+        self.widen, self.narrow = keras.layers.Dense(shape.feed_forward, "relu"), keras.layers.Dense(shape.width)
+
+    def call(self, x: Any, memory: Any, allowed: Any, training: bool = False) -> Any:
+        if self.cross_attention is None:
+            x = self.attention(x, None, allowed, training=training)
+        else:
+            places = ops.arange(ops.shape(x)[1])
+            x = self.attention(x, None, places[:, None] >= places, training=training)
+            x = self.cross_attention(x, memory, allowed, training=training)
+        hidden = self.dropout(self.widen(self.norm(x)), training=training)
+        return x + self.dropout(self.narrow(hidden), training=training)
+
+
+class Transformer(keras.Model):  # type: ignore[misc]
+    def __init__(self, shape: Shape, padded: bool) -> None:
+        super().__init__()
+        self.padded, self.width, self.positions = padded, shape.width, transformer.positions(shape.width)
+        spread = keras.initializers.RandomNormal(stddev=shape.width**-0.5)
+        self.embedding = self.add_weight(shape=(shape.vocabulary, shape.width), initializer=spread)
+        self.encoder, self.encoder_norm = [Layer(shape, decoder=False) for _ in range(shape.layers)], _norm()
+        self.decoder, self.decoder_norm = [Layer(shape, decoder=True) for _ in range(shape.layers)], _norm()
+        self.dropout = keras.layers.Dropout(DROPOUT)
+
+    def _embed(self, tokens: Any, training: bool) -> Any:
+        places = ops.convert_to_tensor(self.positions, self.compute_dtype)[: ops.shape(tokens)[1]]
+        return self.dropout(ops.take(self.embedding, tokens, axis=0) * self.width**0.5 + places, training=training)
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        source, target = inputs
+        allowed = ops.not_equal(source, PAD)[:, None, None] if self.padded else None
+        memory, x = self._embed(source, training), self._embed(target, training)
+        for layer in self.encoder:
+            memory = layer(memory, None, allowed, training=training)
+        memory = self.encoder_norm(memory)
+        for layer in self.decoder:
+            x = layer(x, memory, allowed, training=training)
+        return ops.matmul(self.decoder_norm(x), ops.transpose(self.embedding))
+
+
+def _loss(logits: Any, labels: Any) -> Any:
+    logs, smoothing = ops.log_softmax(ops.cast(logits, "float32")), transformer.LABEL_SMOOTHING
+    right = ops.take_along_axis(logs, labels[..., None], axis=-1)[..., 0]
+    counted = ops.cast(ops.not_equal(labels, PAD), "float32")
+    return -ops.sum(((1 - smoothing) * right + smoothing * ops.mean(logs, axis=-1)) * counted) / ops.sum(counted)
+
+
+def build(setting: Setting) -> Training:
+    shape = transformer.SHAPES[setting.size]
+    tokens, feed = parallel_text.fed(setting, shape.vocabulary, shape.sentence_tokens, shape.longest_tokens)
+    model = Transformer(shape, padded=setting.data is not None)
+    model([ops.ones((1, 2), "int64")] * 2)  # Keras makes the weights in the first call.
+    first, second = transformer.BETAS
+    return Training(
+        model=model,
+        batches=feed.batches,
+        evaluate=feed.evaluate,
+        loss=_loss,
+        optimizer=lambda _: keras.optimizers.Adam(beta_1=first, beta_2=second, epsilon=transformer.EPSILON),
+        learning_rate=partial(transformer.learning_rate, shape),
+        units_per_example=tokens,
+    )
