@@ -24,5 +24,9 @@ def step(weights: list[jax.Array], x: jax.Array) -> list[jax.Array]:
     return [each - 0.01 * slope for each, slope in zip(weights, jax.grad(loss)(weights, x), strict=True)]
 
 
-for _ in factorbench.steps(range(100_000), sync=lambda: jax.block_until_ready(weights), units=len(batch)):
+def wait() -> None:
+    jax.block_until_ready(weights)
+
+
+for _ in factorbench.steps(range(100_000), sync=wait, units=len(batch)):
     weights = step(weights, batch)

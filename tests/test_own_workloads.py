@@ -119,7 +119,7 @@ def test_a_level_is_one_argument_and_no_shell_reads_it(tmp_path):
 
 
 def test_a_commands_nccl_log_is_evidence_too(stub_nvml, tmp_path):
-    code = "import os; open(os.environ['NCCL_DEBUG_FILE'], 'w').write('NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct')"
+    code = "import os; open(os.environ['NCCL_DEBUG_FILE'], 'w').write('NCCL INFO 0[0] -> 1[1] via SHM/direct')"
     trials = run(python(code) + "factors: {interconnect: [p2p, host]}\nblocks: 1", tmp_path / "run").trials
     assert dict(zip(trials.interconnect, trials["evidence.interconnect"], strict=True)) == {
         "p2p": "contradicted",
@@ -248,3 +248,9 @@ def test_mlperf_logging_parses_the_mllog(to_quality):
 def test_the_bundled_quality_design_needs_no_download(tmp_path):
     done = support.command("run", "quality", "--platform", "cpu", "--blocks", 1, "--out", tmp_path, "--json").json
     assert [(each["reached"], each["baseline_reached"]) for each in done["effects"]] == [(1, 1)]
+
+
+@pytest.mark.parametrize("line", ["BATCH = 7", "BATCH: int = 7", "UNIT, BATCH = 'rows', 7", "SIZE = BATCH = 7"])
+def test_a_files_constant_is_read_however_it_is_assigned(tmp_path, line):
+    (tmp_path / "mine.py").write_text(f"{line}\ndef build(setting): ...")
+    assert support.planned(f"workloads: {tmp_path}/mine.py").entries[0].cell.batch == 7

@@ -16,7 +16,7 @@ from factorbench.worker import loop, torch_backend
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.splitting import SplitTrainer
 from factorbench.worker.torch_backend.trainer import Trainer
-from factorbench.workloads import conv, gemm, rnn
+from factorbench.workloads import conv, drqa, gemm, rnn
 from factorbench.workloads.contract import Setting
 from factorbench.workloads.minigo import go
 from factorbench.workloads.optimizers_in_torch import Lamb
@@ -55,11 +55,13 @@ def test_mask_rcnn_without_its_batch_norms_and_dlrm_without_its_tables_have_thei
 
 
 @pytest.mark.parametrize("name", ["gnmt", "bert", "dlrm", "gpt", "resnet18", "drqa"])
-def test_a_full_size_step_keeps_every_tensor_on_the_device(name):
+def test_a_full_size_step_keeps_every_tensor_on_the_device(name, monkeypatch):
+    # On the meta device an LSTM is unrolled in Python, so the passage is cut short.
+    monkeypatch.setitem(drqa.SHAPES, "full", dataclasses.replace(drqa.SHAPES["full"], passage_words=8))
     assert all(each.grad.is_meta for each in step_on_meta(built(name, "full", 2)).parameters())
 
 
-def losses_on_one_batch(name, devices, rank, scratch, parallelism="data", steps=25, clip_norm=None):
+def losses_on_one_batch(name, devices, rank, scratch, parallelism="data", steps=None, clip_norm=None):
     torch.set_num_threads(1)
     batch = workloads.spec(name).batch["tiny"]
     training = built(name, "tiny", batch, devices)
@@ -73,7 +75,10 @@ def losses_on_one_batch(name, devices, rank, scratch, parallelism="data", steps=
         training = dataclasses.replace(training, learning_rate=lambda step: schedule(step + 150))
     job = Job(name, "torch", "cpu", "tiny", batch, devices, 0, parallelism=parallelism, rank=rank, scratch=scratch)
     stepper = (Trainer if parallelism == "data" else SplitTrainer)(training, job, Peers(job, torch.device("cpu")))
-    losses, kind = loop.take_turn(stepper, Turn(steps)).losses, stepper.observe().parallelism
+    losses, kind = (
+        loop.take_turn(stepper, Turn(steps or {"ncf": 100, "drqa": 100}.get(name, 25))).losses,
+        stepper.observe().parallelism,
+    )
     stepper.close()
     return losses, kind
 

@@ -1,4 +1,4 @@
-"""What DeepBench's kernels share. Their problem sizes are its training sets (baidu-research/DeepBench, code/kernels)."""
+"""What DeepBench's kernels share. Their sizes are its training sets (baidu-research/DeepBench, code/kernels)."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,5 +1,7 @@
 """Optimizers that several torch workloads share."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -22,7 +24,7 @@ class Lamb(torch.optim.Optimizer):
         matrices = [each for each in model.parameters() if each.ndim > 1]
         vectors = [each for each in model.parameters() if each.ndim <= 1]
         # As in BERT's reference, biases and norms neither decay nor are rescaled.
-        groups = [{"params": matrices, "decay": weight_decay}, {"params": vectors, "decay": None}]
+        groups: list[dict[str, Any]] = [{"params": matrices, "decay": weight_decay}, {"params": vectors, "decay": None}]
         super().__init__(groups, {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "steps": 0})
 
     @torch.no_grad()

@@ -78,7 +78,7 @@ class Workload(_Frozen):
         if not self.is_own:
             return workloads.spec(self.name)
         own = Spec(self.name, self.unit or "examples", (self.framework,), dict.fromkeys(SIZES, 32), lambda _: {})
-        quality = self.goal and Quality(self.goal.metric, self.goal.target, self.goal.higher_is_better)
+        quality = Quality(self.goal.metric, self.goal.target, self.goal.higher_is_better) if self.goal else None
         return dataclasses.replace(own, quality=quality)
 
 

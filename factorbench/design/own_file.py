@@ -3,8 +3,10 @@
 import ast
 import contextlib
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _FRAMEWORKS = {"torch": "torch", "torchvision": "torch", "tensorflow": "tensorflow", "keras": "tensorflow"}
 _CONSTANTS: dict[str, type | tuple[type, ...]] = {
@@ -50,17 +52,14 @@ def read(path: Path) -> OwnFile:
     if "build" not in names:
         raise ValueError(f"{path} defines no `build(setting)`; to run it as it is, use {{name: ..., command: [...]}}")
 
-    constants = {}
-    for statement in tree.body:
-        if isinstance(statement, ast.Assign) and (name := getattr(statement.targets[0], "id", None)) in _CONSTANTS:
-            value = None
+    constants: dict[str, Any] = {}
+    for name, node in _assignments(tree):
+        if name in _CONSTANTS:
+            constants[name] = None
             with contextlib.suppress(ValueError):
-                value = ast.literal_eval(statement.value)
-            if not isinstance(value, _CONSTANTS[name]) or (name == "BATCH" and value < 1):  # type: ignore[operator]
-                raise ValueError(
-                    f"{path}:{statement.lineno}: {name} must be a plain value, since it is read and not run"
-                )
-            constants[name] = ast.literal_eval(statement.value)
+                constants[name] = ast.literal_eval(node)
+            if not isinstance(constants[name], _CONSTANTS[name]) or (name == "BATCH" and constants[name] < 1):
+                raise ValueError(f"{path}:{node.lineno}: {name} must be a plain value, since it is read and not run")
     framework = constants.get("FRAMEWORK", imported[0] if imported else "torch")
     if framework not in _FRAMEWORKS:
         raise ValueError(f"{path}: FRAMEWORK is torch or tensorflow; run any other as a command")
@@ -68,3 +67,14 @@ def read(path: Path) -> OwnFile:
         *(_FRAMEWORKS[framework], constants.get("BATCH"), constants.get("UNIT")),
         *(constants.get("METRIC", "quality"), constants.get("TARGET"), constants.get("HIGHER_IS_BETTER", True)),
     )
+
+
+def _assignments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
+            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                names = getattr(target, "elts", [target])
+                values = getattr(statement.value, "elts", []) if len(names) > 1 else []
+                yield from zip(
+                    (getattr(each, "id", "") for each in names), values or [statement.value] * len(names), strict=False
+                )

@@ -21,7 +21,7 @@ _LAUNCHERS = (
 def steps(
     iterable: Iterable[T], sync: Callable[[], object] | None = None, units: int | Callable[[T], int] = 1
 ) -> Iterable[T]:
-    """Wrap a training loop's batches, so that it takes turns and its steps are timed. Outside a run, returns `iterable`.
+    """Wrap a loop's batches, so that it takes turns and its steps are timed. Outside a run, returns `iterable`.
 
     `sync` waits for queued work, and is called at the ends of a turn only; torch's CUDA work is waited for without it.
     `units` is this process's work in a step, or a function of the batch that gives it. Call it in every rank, and

@@ -66,8 +66,11 @@ def fed(setting: Setting, shape: Shape) -> Feed:
 
     def masked(windows: Iterator[NDArray[np.int64]], seed: list[int]) -> Iterator[Batch]:
         random = np.random.default_rng(seed)
-        for each in windows:
-            yield _examples(shape, each, lambda *size, rows=len(each): random.random((rows, *size)))
+
+        def examples(rows: NDArray[np.int64]) -> Batch:
+            return _examples(shape, rows, lambda *size: random.random((len(rows), *size)))
+
+        return map(examples, windows)
 
     def accuracy(predict: Callable[..., Any]) -> float:
         from sklearn.metrics import accuracy_score

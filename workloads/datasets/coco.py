@@ -83,7 +83,7 @@ class Coco:
                     raise BadInput(
                         f"{self._split.train[0]}: annotation {each['id']} has no usable segmentation"
                     ) from error
-                masks[at] = drawn.resize(self._size[::-1], Image.Resampling.NEAREST)
+                masks[at] = np.asarray(drawn.resize(self._size[::-1], Image.Resampling.NEAREST))
         pixels = self._pixels(self._split.train[1], record)
         return [pixels[:, ::-1] if flip else pixels, boxes, masks[..., ::-1] if flip else masks, labels]
 

@@ -36,7 +36,10 @@ def learn(lines: Iterable[str], size: int, source: str) -> Any:
                 control_symbols=["<mask>"],
                 num_threads=1,
                 minloglevel=2,
-                **{"pad_id": PAD, "unk_id": UNKNOWN, "bos_id": START, "eos_id": END},
+                pad_id=PAD,
+                unk_id=UNKNOWN,
+                bos_id=START,
+                eos_id=END,
             )
         except RuntimeError:
             continue

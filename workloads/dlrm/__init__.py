@@ -1,5 +1,6 @@
 """DLRM on click logs (MLPerf Training v0.7 to v2.1). Its tables are cut so that every GPU can hold them all."""
 
+import math
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -37,7 +38,7 @@ def fed(setting: Setting, shape: Shape) -> Feed:
 
 def learning_rate(setting: Setting) -> float:
     """The reference's is for a batch of 2,048, and diverges on a much smaller one."""
-    return LEARNING_RATE * min(1, setting.global_batch / 2048) ** 0.5
+    return LEARNING_RATE * math.sqrt(min(1, setting.global_batch / 2048))
 
 
 SPEC = Spec(

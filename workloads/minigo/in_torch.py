@@ -1,5 +1,6 @@
 import copy
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ def build(setting: Setting) -> Training:
     def network(planes: self_play.Floats) -> self_play.Floats:
         return np.asarray(player(torch.from_numpy(planes)[None])[0])
 
-    def batches(rank: int) -> list[Batch]:
+    def batches(rank: int) -> Sequence[Batch]:
         """Every rank plays the same games before the first step, and takes its own rows of them."""
         games = self_play.examples(network, shape, setting.seed)
         columns = zip(*itertools.islice(games, DISTINCT_BATCHES * setting.global_batch), strict=True)

@@ -49,7 +49,8 @@ def examples(network: Network, shape: Shape, seed: int) -> Iterator[tuple[Floats
     """Without end: a position's planes, and the search's policy followed by the game's result for the mover."""
     random = np.random.default_rng(seed)
     while True:
-        node, played = _Node(Position(), network), []
+        node = _Node(Position(), network)
+        played: list[tuple[Position, NDArray[np.float64]]] = []
         while node.position.passes < 2 and len(played) < shape.longest_game:
             node.priors = (1 - _NOISE) * node.priors + _NOISE * random.dirichlet([0.13] * (PASS + 1)).astype(np.float32)
             for _ in range(shape.readouts):
