@@ -1,4 +1,4 @@
-"""A script whose steps take 1.10× as long under one level, measured three ways: `python -m benchmarks.known_slowdown`."""
+"""A script that takes 1.10× as long under one level, measured three ways: `python -m benchmarks.known_slowdown`."""
 
 import json
 import subprocess

@@ -5,6 +5,7 @@ It needs Debian's dataset-fashion-mnist and r-cran-dslabs, German gettext catalo
 
 import argparse
 import gettext
+import lzma
 import random
 import subprocess
 import sys
@@ -36,7 +37,11 @@ def _write_ratings(source: Path, folder: Path) -> None:
     import rdata
 
     folder.mkdir(exist_ok=True)
-    table = rdata.read_rda(source)["movielens"]
+    # R keeps a package's data in one file of xz blocks, each behind five bytes, with an index beside it.
+    start, length = rdata.read_rds(source / "Rdata.rdx")["variables"]["movielens"]
+    block = (source / "Rdata.rdb").read_bytes()[start + 5 : start + length]
+    serialized = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA2}]).decompress(block)
+    table = rdata.conversion.convert(rdata.parser.parse_data(serialized, extension=".rds"))
     table[["userId", "movieId", "rating", "timestamp"]].to_csv(folder / "ratings.csv", index=False)
 
 
@@ -77,7 +82,7 @@ def _baselines(folder: Path, held_out: list[tuple[str, str]]) -> dict[str, tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--ratings", type=Path, default=Path("/usr/lib/R/site-library/dslabs/data/movielens.rda"))
+    parser.add_argument("--ratings", type=Path, default=Path("/usr/lib/R/site-library/dslabs/data"))
     asked = parser.parse_args()
     asked.folder.mkdir(exist_ok=True)
     _write_ratings(asked.ratings, asked.folder / "movielens")

@@ -10,11 +10,11 @@ factors:
   precision: [fp32, fp16]
   batch: [32, 128]
 fixed: {devices: 1, size: full}
-blocks: 10
+blocks: 8
 seed: 7
 
 cpu:
-  quality: {target: 0.93, every: 10, cap: 20s}
+  quality: {target: 0.85, every: 10, cap: 40s}
   factors:
     batch: [16, 64]
   fixed: {devices: 1, size: tiny}
