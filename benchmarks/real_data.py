@@ -5,10 +5,10 @@ It needs Debian's dataset-fashion-mnist and r-cran-dslabs, German gettext catalo
 
 import argparse
 import gettext
-import lzma
 import random
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,9 @@ def _write_ratings(source: Path, folder: Path) -> None:
     import rdata
 
     folder.mkdir(exist_ok=True)
-    # R keeps a package's data in one file of xz blocks, each behind five bytes, with an index beside it.
+    # R keeps a package's data in one file of zlib blocks, each behind its length, with an index beside it.
     start, length = rdata.read_rds(source / "Rdata.rdx")["variables"]["movielens"]
-    block = (source / "Rdata.rdb").read_bytes()[start + 5 : start + length]
-    serialized = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA2}]).decompress(block)
+    serialized = zlib.decompress((source / "Rdata.rdb").read_bytes()[start + 4 : start + length])
     table = rdata.conversion.convert(rdata.parser.parse_data(serialized, extension=".rds"))
     table[["userId", "movieId", "rating", "timestamp"]].to_csv(folder / "ratings.csv", index=False)
 
