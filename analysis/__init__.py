@@ -1,4 +1,4 @@
-"""Tables in, tables and figures out. Every function takes a run, or a DataFrame with the names of its columns.
+"""Tables in, tables and figures out. Effects take a run, or a DataFrame with the names of its columns.
 
 >>> analysis.main_effects(factorbench.load("runs/interconnect-cpu-001"))   # doctest: +SKIP
 >>> analysis.main_effects(table, response="seconds", factors=["link"], block="day")   # doctest: +SKIP
@@ -6,6 +6,12 @@
 
 from factorbench.analysis.effects import interactions, main_effects, simple_effects
 from factorbench.analysis.figures import forest_plot, interaction_plot
+from factorbench.analysis.mechanism import predict_step_time
+from factorbench.analysis.rooflines import roofline, roofline_plot
+from factorbench.analysis.scaling_laws import scaling, scaling_plot
+from factorbench.analysis.scheduling import schedule, schedule_plot
+from factorbench.analysis.space import space_plot, workload_space
+from factorbench.analysis.telemetry import summarize_telemetry
 from factorbench.analysis.variance import anova, variance_components
 
 __all__ = [
@@ -14,6 +20,16 @@ __all__ = [
     "interaction_plot",
     "interactions",
     "main_effects",
+    "predict_step_time",
+    "roofline",
+    "roofline_plot",
+    "scaling",
+    "scaling_plot",
+    "schedule",
+    "schedule_plot",
     "simple_effects",
+    "space_plot",
+    "summarize_telemetry",
     "variance_components",
+    "workload_space",
 ]

@@ -3,11 +3,22 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
-from factorbench.analysis import contrasts, controls, costs, diagnostics, effects, experiment, quality, variance
+from factorbench.analysis import (
+    characterization,
+    contrasts,
+    controls,
+    costs,
+    diagnostics,
+    effects,
+    experiment,
+    quality,
+    telemetry,
+    variance,
+)
 from factorbench.analysis.cells import Experiment
 from factorbench.analysis.effects import Effect
 from factorbench.analysis.experiment import Options
@@ -36,10 +47,10 @@ class Findings:
         return head | tables | {"notes": list(self.notes), "warnings": self.warnings}
 
 
-def records(table: pd.DataFrame) -> list[dict[str, object]]:
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     """Rows for JSON, in which a missing value is null."""
     plain = table.astype(object).where(table.notna(), None).to_dict("records")
-    found: list[dict[str, object]] = json.loads(json.dumps(plain, default=lambda value: value.item()))
+    found: list[dict[str, Any]] = json.loads(json.dumps(plain, default=lambda value: value.item()))
     return found
 
 
@@ -66,7 +77,7 @@ def of_table(table: pd.DataFrame, name: str, warnings: list[str], **options: Unp
     return Findings(f"Read from {name}", study, main, tables, [*warnings, *constant, *_of_estimates(tables)], notes)
 
 
-def of_run(run: Run, **options: Unpack[Options]) -> Findings:
+def of_run(run: Run, price: float | None = None, **options: Unpack[Options]) -> Findings:
     record, trials = run._record, run.trials
     factors = run._factors
     study = experiment.of(run, **options)
@@ -93,11 +104,13 @@ def of_run(run: Run, **options: Unpack[Options]) -> Findings:
             for each in (quality.STEPS, quality.STEP_TIME)
         ]
         tables["split"] = pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)
+    tables |= characterization.tables(run, price)
     warnings = [
         *_of_controls(run, tables),
         *_of_trials(run),
         *_of_estimates(tables),
         *diagnostics.unsettled(logs),
+        *telemetry.warnings(run.telemetry[run.telemetry.trial.isin(counted.trial)]),
         *record.warnings,
     ]
     unique = [warning for warning in dict.fromkeys(warnings) if warning != "one block gives no interval"]

@@ -2,10 +2,11 @@
 
 import contextlib
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
@@ -55,3 +56,35 @@ def plain_log_ticks(axis: "Axis") -> None:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def name_points(axes: "Axes", x: Iterable[float], y: Iterable[float], names: Iterable[str], most: int = 40) -> None:
+    """Write each name at the nearest place around its point that covers no other point or name."""
+    from matplotlib.transforms import Bbox
+
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.draw_without_rendering()
+    points = list(zip(x, y, names, strict=True))[:most]
+    taken = [Bbox([axes.transData.transform(point[:2])] * 2).padded(4) for point in points]
+    places = [(side * 5, lift) for lift in (0, 8, -8, 16, -16, 24, -24, 32, -32) for side in (1, -1)]
+    for *point, name in points:
+        for across, up in places:
+            line = {"arrowstyle": "-", "linewidth": 0.4, "color": GREY, "shrinkA": 0} if abs(up) > 8 else None
+            look: dict[str, Any] = {
+                "textcoords": "offset points",
+                "fontsize": 7,
+                "va": "center",
+                "ha": "left" if across > 0 else "right",
+            }
+            text = axes.annotate(name[:24], (point[0], point[1]), (across, up), **look)
+            box = text.get_window_extent()
+            text.remove()
+            if (
+                not box.count_overlaps(taken)
+                and axes.bbox.contains(box.x0, box.y0)
+                and axes.bbox.contains(box.x1, box.y1)
+            ):
+                break
+        axes.annotate(name[:24], (point[0], point[1]), (across, up), arrowprops=line, **look).set_in_layout(False)
+        taken.append(box)

@@ -1,15 +1,15 @@
 """Each table of the findings, with its title, its explanation, and its columns as text."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pandas as pd
 
+from factorbench.analysis import character_views
+from factorbench.analysis.columns import WORKLOAD, Catalogue, Columns, field, percent, scaled, with_span
 from factorbench.analysis.findings import Findings, records
 from factorbench.analysis.words import NONE, Row, number, p_value, ratio, span
 from factorbench.store.reader import column_of
-
-Columns = Mapping[str, Callable[[Row], object]]
 
 
 @dataclass(frozen=True)
@@ -30,27 +30,6 @@ def view(key: str, title: str, explanation: str, data: pd.DataFrame, columns: Co
     return View(key, title, explanation, shown.loc[:, (shown != NONE).any()], data)
 
 
-def field(name: str) -> Callable[[Row], object]:
-    return lambda row: row.get(name)
-
-
-def scaled(name: str, by: float = 1) -> Callable[[Row], object]:
-    return lambda row: None if row[name] is None else number(row[name] * by)
-
-
-def percent(name: str) -> Callable[[Row], object]:
-    return lambda row: None if row[name] is None else f"{row[name]:.1%}"
-
-
-def with_span(name: str, low: str, high: str, by: float = 1) -> Callable[[Row], object]:
-    def show(row: Row) -> str | None:
-        if row[name] is None:
-            return None
-        return number(row[name] * by) + ("" if row[low] is None else f" ({span(row[low] * by, row[high] * by)})")
-
-    return show
-
-
 def _change(row: Row) -> str:
     return f"{row['factor']}: {row['level']} vs {row['baseline']}"
 
@@ -67,7 +46,6 @@ _MEASURES = {
     "pattern": "its output",
     "restricted_mean_time_to_quality": "restricted mean time to quality",
 }
-WORKLOAD: Columns = {"Workload": field("workload")}
 _NAMED: Columns = {**WORKLOAD, "Change": _change}
 _ESTIMATE: Columns = {
     "Ratio": lambda row: ratio(row.get("ratio")),
@@ -90,7 +68,7 @@ def of(found: Findings) -> Iterator[View]:
             yield view(key, title, explanation, found.tables[key], columns)
 
 
-def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
+def _catalogue(found: Findings) -> Catalogue:
     linear = found.study.linear
     factors = {name: field(column_of(name)) for cells in found.study.parts[:1] for name in cells.factors}
     meaning = "The level less the baseline." if linear else "The level's time over the baseline's: above 1 is slower."
@@ -209,6 +187,7 @@ def _catalogue(found: Findings) -> dict[str, tuple[str, str, Columns]]:
                 )
             },
         ),
+        **character_views.CATALOGUE,
         "not_estimated": ("Effects without an estimate", "", {**_NAMED, "Reason": field("reason")}),
         "skipped": (
             "Cells that could not run here",

@@ -4,6 +4,7 @@ It needs Debian's dataset-fashion-mnist and r-cran-dslabs, German gettext catalo
 """
 
 import argparse
+import contextlib
 import gettext
 import random
 import subprocess
@@ -26,9 +27,9 @@ measure: quality
 platform: cpu
 blocks: 1
 workloads:  # The targets are out of reach, so that each curve runs to its cap.
-  - {{name: resnet50, data: {_FASHION}, batch: 32, target: 1, every: 150, cap: 100s}}
+  - {{name: resnet50, data: {_FASHION}, batch: 32, target: 1, every: 150, cap: 80s}}
   - {{name: ncf, data: movielens, batch: 1024, target: 1, every: 100, cap: 20s}}
-  - {{name: transformer, data: german, batch: 48, target: 100, every: 400, cap: 360s}}
+  - {{name: transformer, data: german, batch: 48, target: 100, every: 500, cap: 540s}}
 fixed: {{size: small}}
 """
 
@@ -48,8 +49,10 @@ def _write_pairs(folder: Path) -> list[tuple[str, str]]:
     """Returns the held-out pairs. No English sentence is in both parts."""
     pairs: dict[str, str] = {}
     for path in sorted(Path("/usr/share/locale/de/LC_MESSAGES").glob("*.mo")):
-        with path.open("rb") as file:
-            catalogue: dict[Any, str] = gettext.GNUTranslations(file)._catalog  # type: ignore[attr-defined]
+        catalogue: dict[Any, str] = {}
+        # A few catalogues are not in the encoding that they declare.
+        with path.open("rb") as file, contextlib.suppress(UnicodeDecodeError):
+            catalogue = gettext.GNUTranslations(file)._catalog  # type: ignore[attr-defined]
         for english, german in catalogue.items():
             if isinstance(english, str) and 3 <= len(english.split()) <= 9 and "\x04" not in english:
                 pairs.setdefault(" ".join(english.split()), " ".join(german.split()))
@@ -97,9 +100,9 @@ def main() -> None:
         for axes, workload in zip(figure.subplots(1, 3), run._record.design.workloads, strict=True):
             assert workload.goal is not None
             curve, (name, score) = curves[curves.workload == workload.name], baselines[workload.name]
-            axes.plot(curve.seconds.cumsum(), curve.quality, markersize=3, label="held out", **style.series(0))
+            axes.plot(curve.steps.cumsum(), curve.quality, markersize=3, label="held out", **style.series(0))
             axes.axhline(score, color=style.GREY, linestyle="--", label=name)
-            axes.set(title=workload.name, xlabel="Training time (s)", ylabel=workload.goal.metric, ylim=(0, None))
+            axes.set(title=workload.name, xlabel="Steps", ylabel=workload.goal.metric, ylim=(0, None))
             axes.legend()
             scores = f"{curve.quality.iloc[-1]:.3g} | {curve.quality.max():.3g} | {score:.3g} ({name})"
             print(f"| {workload.name} | {workload.goal.metric} | {scores} |")

@@ -6,7 +6,7 @@ Both sides import this module, so it uses the standard library alone.
 import json
 import socket
 from dataclasses import asdict, dataclass, field
-from typing import get_args
+from typing import Any, get_args
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,44 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class Profile:
+    """Asks for `Profiled`, after the last timed turn."""
+
+    with_work: bool
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one step on one device."""
+
+    flops: int
+    """In matmuls, convolutions, recurrent layers and attention, which are counted exactly."""
+    other_flops: int
+    operand_bytes: int
+    uncounted: list[str]
+    class_seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Communication:
+    bucket_bytes: list[int]
+    bucket_slack_seconds: list[float]
+    """For each bucket, how long the backward pass goes on once it is full."""
+    latency_seconds: float
+    largest_bucket_seconds: float
+    synced_step_seconds: float
+    unsynced_step_seconds: float
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """The fields of `Work` and of `Communication`, where the backend can give them."""
+
+    work: dict[str, Any] | None = None
+    communication: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
 class Finish:
     """Asks for `Observed`; the rank exits after giving it."""
 
@@ -119,7 +157,7 @@ class Failed:
     """Unix time. The first rank to fail is the cause; the others fail because it is gone."""
 
 
-Message = Hello | Ready | Turn | TurnDone | Evaluate | Evaluated | Finish | Observed | Failed
+Message = Hello | Ready | Turn | TurnDone | Evaluate | Evaluated | Profile | Profiled | Finish | Observed | Failed
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 CONTROL_VARIABLE = "FACTORBENCH_CONTROL"
 """Names the socket to a user's command."""

@@ -35,7 +35,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 def _inert(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | list):
         return json.dumps(value)
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         try:

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 from factorbench.analysis import diagnostics, figures, views, words
+from factorbench.analysis.columns import field
 from factorbench.analysis.findings import Findings
+from factorbench.analysis.report import of_character
 from factorbench.analysis.report.document import Chapter, Listing, Picture
-from factorbench.analysis.views import View, field
+from factorbench.analysis.views import View
 from factorbench.store import folder
 from factorbench.store.reader import Run
 from factorbench.store.records import DESIGN_FILE
@@ -18,11 +20,12 @@ _ALWAYS_SHOWN = ("interconnect", "precision")
 
 
 def chapter(run: Run, found: Findings) -> Chapter:
-    pictures = {picture.key: picture for picture in _pictures(run, found)}
+    pictures = {picture.key: picture for picture in (*_pictures(run, found), *of_character.pictures(run, found))}
     items: list[View | Picture | Listing] = []
     for each in views.of(found):
         drawn = [pictures.pop(each.key)] if each.key in pictures else []
         items += [*drawn, each] if each.key == "effects" else [each, *drawn]
+        items += of_character.schedule_items(run, found) if each.key == "scaling" else []
     items = [*pictures.values(), *items]
     items += [*_evidence(run), _setup(run), *_listings(run)]
     design = run._record.design

@@ -7,7 +7,7 @@ from types import FrameType
 import typer
 
 import factorbench
-from factorbench.cli import analysing, planning, running
+from factorbench.cli import analysing, planning, running, scheduling
 from factorbench.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command()(planning.plan)
 app.command()(running.run)
 app.command()(analysing.effects)
 app.command()(analysing.report)
+app.command()(scheduling.schedule)
 
 
 def _show_version(asked: bool) -> None:

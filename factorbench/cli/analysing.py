@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 REPORT = "report"
 _MOST_ROWS = 200
+_REPORT_ONLY = ("telemetry", "kernel_classes")
+Price = Annotated[float | None, typer.Option(min=0, metavar="DOLLARS", help="Of one device for an hour, for scaling.")]
 
 
 def _column(text: str) -> typer.models.OptionInfo:
@@ -38,6 +40,7 @@ def effects(
     order: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take higher interactions for noise.")] = None,
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="A table's decimal mark, if in doubt.")] = None,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet, if several fit.")] = None,
+    price: Price = None,
     as_json: Json = False,
 ) -> None:
     """Estimate each factor's effect, with its interval and verdict."""
@@ -57,12 +60,10 @@ def effects(
             raise BadInput(
                 f"{source}: a run knows its own columns; it takes only --baseline, --linear, --margin, --order"
             )
-        found = findings.of_run(Run(source), **options)
+        found = findings.of_run(Run(source), price, **options)
     else:
         if not response or not names:
             raise BadInput(f"{source}: a table needs --response COL and --factors A,B")
-        if decimal not in (None, ".", ","):
-            raise BadInput(f"--decimal: expected . or , and not {decimal!r}")
         read = table.read(source, [*names, *filter(None, [block, by])], [response], decimal, sheet)
         options |= {"response": response, "factors": names, "block": block, "by": by}
         options["higher_is_better"] = higher_is_better
@@ -96,7 +97,7 @@ def show(found: "Findings", only: Collection[str] | None = None) -> None:
 
     print(f"{found.source}.", *found.notes)
     for view in views.of(found):
-        if only is None or view.key in only:
+        if view.key not in _REPORT_ONLY if only is None else view.key in only:
             cut = f" (the first {_MOST_ROWS} rows; --json gives all)" * (len(view.shown) > _MOST_ROWS)
             output.print_table(
                 view.title + cut, list(view.shown.columns), view.shown[:_MOST_ROWS].itertuples(index=False)
@@ -107,12 +108,13 @@ def show(found: "Findings", only: Collection[str] | None = None) -> None:
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="RUN/report, or ./report for several runs.")] = None,
+    price: Price = None,
 ) -> None:
     """Write one self-contained report.html, with figures (PDF, PNG) and tables (CSV, LaTeX) beside it."""
     from factorbench.analysis import findings
     from factorbench.analysis.report import of_run, write
     from factorbench.store.reader import Run
 
-    chapters = [of_run.chapter(run, findings.of_run(run)) for run in list(map(Run, runs))]
+    chapters = [of_run.chapter(run, findings.of_run(run, price)) for run in list(map(Run, runs))]
     output.warn(warning for chapter in chapters for warning in chapter.warnings)
     print(write.write(chapters, out or (runs[0] / REPORT if len(runs) == 1 else Path(REPORT))).absolute())

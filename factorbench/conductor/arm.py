@@ -25,12 +25,14 @@ from factorbench.protocol import (
     Job,
     Message,
     Observed,
+    Profile,
+    Profiled,
     Ready,
     Turn,
     TurnDone,
 )
 
-M = TypeVar("M", Ready, TurnDone, Evaluated, Observed)
+M = TypeVar("M", Ready, TurnDone, Evaluated, Profiled, Observed)
 Arrived = list[tuple[int, Message | None]]
 WAKE_SECONDS = 0.2
 _LAST_WORDS_SECONDS, _EXIT_SECONDS = 1, 20
@@ -128,6 +130,10 @@ class Arm:
         """The first rank's. Each has its own batch-norm statistics, so the others' may differ a little."""
         self._send(Evaluate())
         return self._gather(Evaluated, "evaluating")[0].quality
+
+    def profile(self, with_work: bool) -> Profiled:
+        self._send(Profile(with_work))
+        return self._gather(Profiled, "profiling")[0]
 
     def renew_timeout(self, extra_seconds: float) -> None:
         self._left_seconds = self._timeout_seconds + extra_seconds

@@ -91,6 +91,8 @@ class _Session:
                 self._take_turns()
         for trial in self._live():
             with self._guard(trial):
+                if self._context.plan.design.profile and not trial.record.cell.definition.command:
+                    trial.profile()
                 trial.finish()
 
     def _live(self) -> list[LiveTrial]:
@@ -137,7 +139,7 @@ class _Session:
                 if trial in self._live():
                     with self._guard(trial):
                         # An arm that is alone has no predecessor whose clocks it could inherit.
-                        trial.take(Turn(turn.steps) if len(self._trials) == 1 else turn)
+                        trial.take(Turn(turn.steps) if len(self._trials) == 1 else turn, len(self._live()))
 
     @contextlib.contextmanager
     def _guard(self, trial: LiveTrial) -> Iterator[None]:

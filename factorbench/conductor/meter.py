@@ -2,13 +2,19 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from factorbench.hardware.nvml import optional
 from factorbench.hardware.sensors import Sensors
 from factorbench.hardware.topology import Gpu
+from factorbench.hardware.usage import Usage
 from factorbench.store.records import TelemetryRow
+
+_Values = dict[tuple[str, str], float]
+"""By device and metric."""
+_RATES = {"cpu_seconds": "cpu_cores", "energy_joules": "energy_watts"}
 
 
 @dataclass(frozen=True)
@@ -22,39 +28,58 @@ class Readings:
 
 
 class Meter:
-    def __init__(self, gpus: Sequence[Gpu]) -> None:
-        opened = {f"gpu{gpu.index}": optional(lambda gpu=gpu: Sensors(gpu.uuid)) for gpu in gpus}  # type: ignore[misc]
+    """Gauges are recorded as they are read, and counters as their rate since the reading before."""
+
+    def __init__(self, gpus: Sequence[Gpu], pids: Callable[[], list[int]], with_children: bool) -> None:
+        opened = {f"gpu{gpu.index}": optional(partial(Sensors, gpu.uuid)) for gpu in gpus}
         self._sensors = {device: sensors for device, sensors in opened.items() if sensors is not None}
-        self._devices = len(gpus)
-        self._begun = 0.0
-        self._before: dict[str, dict[str, float]] = {}
-        self._samples: list[tuple[float, str, dict[str, float]]] = []
+        self._devices, self._usage, self._pids, self._with_children = len(gpus), Usage(), pids, with_children
+        self._samples: list[tuple[float, _Values, _Values]] = []
+        self.arms_alive = 1
+        """Each holds one process on a GPU. Process ids cannot tell whose is whose, since containers renumber them."""
 
     def begin(self) -> None:
-        self._before = {device: sensors.counters() for device, sensors in self._sensors.items()}
         self._samples = []
-        self._begun = time.monotonic()
+        self._read(gauges=False)
 
     def sample(self) -> None:
+        self._read(gauges=True)
+
+    def _read(self, gauges: bool) -> None:
+        at = time.monotonic()
+        cpu_seconds, resident = self._usage.read(self._pids(), self._with_children)
+        counted = {("host", "cpu_seconds"): cpu_seconds}
+        gauged: _Values = {("host", "host_memory_bytes"): resident} if resident else {}
         for device, sensors in self._sensors.items():
-            self._samples.append((time.monotonic() - self._begun, device, sensors.gauges()))
+            counted |= {(device, name): value for name, value in sensors.counters().items()}
+        for device, sensors in self._sensors.items() if gauges else ():
+            read = sensors.gauges()
+            if "processes" in read:
+                read["other_processes"] = max(0, read.pop("processes") - self.arms_alive)
+            gauged |= {(device, name): value for name, value in read.items()}
+        self._samples.append((at, counted, gauged))
 
     def end(self, trial: str, turn: int, lead_in_seconds: float) -> Readings:
-        if not any(at >= lead_in_seconds for at, _, _ in self._samples):
-            self.sample()
-        sent = []
-        for device, sensors in self._sensors.items():
-            before, after = self._before[device], sensors.counters()
-            # A counter that has gone back was reset, and says nothing.
-            grown = {
-                name: after[name] - before[name] for name in after if after[name] >= before.get(name, float("inf"))
+        # The GPU is idle by now, so its gauges are read only where the turn was too short for a sample.
+        self._read(gauges=len(self._samples) == 1)
+        (begun, first, _), (_, last, _) = self._samples[0], self._samples[-1]
+        spans = list(zip(self._samples, self._samples[1:], strict=False))
+        rows = []
+        for (start, before, _), (at, after, gauged) in [
+            s for s in spans if s[0][0] >= begun + lead_in_seconds
+        ] or spans[-1:]:
+            rates = {
+                (device, _RATES.get(name, f"{name}_per_second")): grown / (at - start)
+                for (device, name), grown in _growth(before, after).items()
             }
-            self._samples.append((time.monotonic() - self._begun, device, grown))
-            sent += [grown["nvlink_sent_bytes"]] if "nvlink_sent_bytes" in grown else []
-        rows = [
-            TelemetryRow(trial, turn, round(at - lead_in_seconds, 4), device, metric, value)
-            for at, device, readings in self._samples
-            for metric, value in readings.items()
-            if at >= lead_in_seconds
-        ]
+            when = round(at - begun - lead_in_seconds, 4), round(at - start, 4)
+            rows += [
+                TelemetryRow(trial, turn, *when, *key, float(f"{value:.6g}")) for key, value in (rates | gauged).items()
+            ]
+        sent = [grown for (_, name), grown in _growth(first, last).items() if name == "nvlink_sent_bytes"]
         return Readings(rows, sum(sent) if sent and len(sent) == self._devices else None)
+
+
+def _growth(before: _Values, after: _Values) -> _Values:
+    """A counter that has gone back was reset, and says nothing."""
+    return {key: value - before[key] for key, value in after.items() if key in before and value >= before[key]}

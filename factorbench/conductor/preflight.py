@@ -8,13 +8,14 @@ import subprocess
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import factorbench
 from factorbench.conductor import environment, failure, processes, scratch
 from factorbench.design.plan import Plan
 from factorbench.errors import RunFailed
 from factorbench.protocol import PROBE_MARK
-from factorbench.store.records import Software
+from factorbench.store.records import Roofs, Software
 
 _PACKAGE = Path(factorbench.__file__).parent
 _MEASURING = ("conductor", "design", "hardware", "worker", "workloads")
@@ -31,26 +32,43 @@ def check(plan: Plan, inherited: Mapping[str, str]) -> Software:
     )
 
 
+def ask(interpreter: str, module: str, request: object, variables: Mapping[str, str]) -> tuple[Any, str]:
+    """Run one short worker job. Gives its answer, or None, and its last lines."""
+    folder = scratch.make()
+    try:
+        job = processes.spawn(processes.command(interpreter, module, request), variables, folder / "log")
+        try:
+            processes.wait([job], _PROBE_SECONDS)
+        finally:
+            processes.end([job])
+        output, tail = (folder / "log").read_text(errors="replace"), failure.tail(folder / "log")
+    except OSError as error:
+        raise RunFailed(f"cannot start {interpreter}: {error}") from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return json.loads(output.rpartition(PROBE_MARK)[2].splitlines()[0]) if PROBE_MARK in output else None, tail
+
+
+def roofs(plan: Plan, inherited: Mapping[str, str]) -> Roofs | None:
+    """Of the first device, with a rank's own cores and threads."""
+    cells = [entry.cell for entry in plan.entries if entry.cell.framework == "torch"]
+    if not plan.design.profile or not cells:
+        return None
+    request = [plan.design.platform, sorted({cell.levels["precision"] for cell in cells}), cells[0].cores[0]]
+    answer, tail = ask(plan.host.interpreters["torch"], "roofs", request, environment.for_rank(cells[0], inherited))
+    if answer is None:
+        raise RunFailed(f"the roofs could not be measured:\n{tail}")
+    return Roofs(**answer)
+
+
 def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str, str]:
     platform = plan.design.platform
     cell = max((each.cell for each in plan.entries if each.cell.framework == framework), key=lambda each: each.devices)
     # A fault in the design's own variables belongs to the cells that set them.
     cell = dataclasses.replace(cell, levels={"devices": cell.levels["devices"]})
-    arguments = processes.command(plan.host.interpreters[framework], "probe", [framework, platform])
-    folder = scratch.make()
-    try:
-        probe = processes.spawn(arguments, environment.for_rank(cell, inherited), folder / "log")
-        try:
-            processes.wait([probe], _PROBE_SECONDS)
-        finally:
-            processes.end([probe])
-        output, tail = (folder / "log").read_text(errors="replace"), failure.tail(folder / "log")
-    except OSError as error:
-        raise RunFailed(f"cannot start {framework}'s interpreter: {error}") from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-    answer = json.loads(output.rpartition(PROBE_MARK)[2].splitlines()[0]) if PROBE_MARK in output else None
+    answer, tail = ask(
+        plan.host.interpreters[framework], "probe", [framework, platform], environment.for_rank(cell, inherited)
+    )
     if answer is not None and answer["gpus"] == len(cell.gpus):
         versions: dict[str, str] = answer["versions"]
         return versions

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from factorbench.conductor import group as measuring
-from factorbench.conductor import resume, scratch
+from factorbench.conductor import preflight, resume, scratch
 from factorbench.conductor.group import Context
 from factorbench.conductor.processes import Launcher
 from factorbench.conductor.progress import Bar, duration
@@ -24,16 +24,16 @@ def conduct(
     scratch.sweep()
     with writer.locked(path):
         try:
-            writer.write_record(path, _resumed(path, record), design_text)
+            writer.write_record(path, _resumed(path, record, plan, inherited), design_text)
             _run_blocks(Context(plan, record.software, inherited), path, deadline)
         except OSError as error:
             cause = f"{error.filename or path}: {error.strerror or error}"
             raise RunFailed(f"{cause}. Finished groups are kept, and the same command resumes.") from error
 
 
-def _resumed(path: Path, record: RunRecord) -> RunRecord:
+def _resumed(path: Path, record: RunRecord, plan: Plan, inherited: Mapping[str, str]) -> RunRecord:
     if not (path / RUN_FILE).exists():
-        return record
+        return record.model_copy(update={"roofs": preflight.roofs(plan, inherited)})
     old = folder.read_record(path)
     if changed := resume.differences(old, record):
         raise BadInput(f"{path}: holds another run, so choose a new --out: " + "; ".join(changed))

@@ -13,7 +13,7 @@ from factorbench.conductor.command_arm import CommandArm, Ended
 from factorbench.conductor.failure import ArmFailed
 from factorbench.conductor.meter import Meter
 from factorbench.conductor.processes import Launcher
-from factorbench.protocol import Observed, Turn, TurnDone
+from factorbench.protocol import Communication, Observed, Turn, TurnDone, Work
 from factorbench.store import evidence
 from factorbench.store.records import Measured, StepRow, Trial, TurnRow
 
@@ -29,7 +29,7 @@ class LiveTrial:
         self._arm = (CommandArm if record.cell.definition.command else Arm)(
             record.cell, record.seed, logs, timeout_seconds
         )
-        self._meter = Meter(record.cell.gpus)
+        self._meter = Meter(record.cell.gpus, lambda: self._arm.pids, record.cell.definition.command is not None)
         self._turns = 0
         self.started = False
         self._started_at = 0.0
@@ -63,16 +63,19 @@ class LiveTrial:
             steps = max(1, min(4 * steps, round((least_seconds - spent) / self.step_seconds)))
         self.record.warm_up_seconds = spent
 
-    def take(self, turn: Turn) -> None:
+    def take(self, turn: Turn, arms_alive: int = 1) -> None:
         record, measured = self.record, self._measured
         started = time.time()
         if goal := record.cell.definition.goal:
             # Training has the cap for its limit, so the time-out is for each turn and its evaluation.
             self._arm.renew_timeout(goal.cap_seconds)
+        self._meter.arms_alive = arms_alive
         self._meter.begin()
         done = self._arm.turn(turn, self._meter.sample)
         self._turns += 1
-        readings = self._meter.end(record.trial, self._turns, max(each.lead_in_seconds for each in done))
+        readings = self._meter.end(
+            record.trial, self._turns, max(each.lead_in_seconds for each in done) if turn.lead_in_steps else 0
+        )
         row = TurnRow(
             trial=record.trial,
             turn=self._turns,
@@ -113,6 +116,12 @@ class LiveTrial:
         quality = self._arm.evaluate()
         self._measured.turns[-1] = dataclasses.replace(self._measured.turns[-1], quality=quality)
         return quality
+
+    def profile(self) -> None:
+        """A cell's work is the same in every block, so it is counted in the first."""
+        found = self._arm.profile(with_work=self.record.block == 1)
+        self.record.work = Work(**found.work) if found.work else None
+        self.record.communication = Communication(**found.communication) if found.communication else None
 
     def ended(self, ending: Ended) -> None:
         """A command has exited by itself: at the end of its one timed run, or because its loop ran out of batches."""

@@ -121,6 +121,7 @@ class Design(_Frozen):
     scaling: Literal["weak", "strong"] = "weak"
     controls: str | None = None
     """The workload on which the controls run."""
+    profile: bool = False
     threads: int | None = None
     timeout_seconds: float = 900
 

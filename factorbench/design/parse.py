@@ -34,6 +34,7 @@ _SCALARS: dict[str, Callable[[str], object]] = {
     "seed": lambda text: values.whole(text, least=0, most=2**63),
     "margin": values.margin,
     "schedule": schedule_of,
+    "profile": values.switch,
     "measure": values.measure,
     "scaling": lambda text: values.word("scaling", text, ("weak", "strong")),
     "threads": lambda text: values.whole(text, most=4096),

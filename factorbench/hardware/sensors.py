@@ -10,6 +10,8 @@ from factorbench.hardware.nvml import optional
 
 _ALL_LINKS = 0xFFFFFFFF
 """A field's id alone reads link 0 only."""
+_THROTTLES = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+"""The power cap, hardware slowdown, heat, and the power brake. 0x1 is merely idle."""
 _VALUE_MEMBERS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal"}
 
 
@@ -27,8 +29,19 @@ _GAUGES: dict[str, _Reading] = {
     "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
     # From Ampere on this is a mean over a second, so a turn's first readings still hold its predecessor's.
     "power_watts": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+    # The share of time in which any kernel ran. One that waits in a collective reads 100.
+    "gpu_utilization_percent": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+    "memory_utilization_percent": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).memory,
+    "device_memory_bytes": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used,
+    "clock_event_reasons": pynvml.nvmlDeviceGetCurrentClocksEventReasons,
+    "throttled": lambda handle: bool(pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle) & _THROTTLES),
+    "processes": lambda handle: len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)),
+    # Each of these watches the bus for 20 ms.
+    "pcie_sent_bytes_per_second": lambda handle: 1000 * pynvml.nvmlDeviceGetPcieThroughput(handle, 0),
+    "pcie_received_bytes_per_second": lambda handle: 1000 * pynvml.nvmlDeviceGetPcieThroughput(handle, 1),
 }
 _COUNTERS: dict[str, _Reading] = {
+    "energy_joules": lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
     "nvlink_sent_bytes": partial(_nvlink_bytes, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX),
     "nvlink_received_bytes": partial(_nvlink_bytes, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX),
 }

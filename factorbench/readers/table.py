@@ -28,6 +28,8 @@ def read(
     path: Path, labels: Sequence[str], values: Sequence[str], decimal: str | None = None, sheet: str | None = None
 ) -> Table:
     """`labels` are columns of names, and `values` of numbers. A missing number is NaN, with a warning."""
+    if decimal not in (None, ".", ","):
+        raise BadInput(f"--decimal: expected . or , and not {decimal!r}")
     wanted = [*labels, *values]
     found, start = _find_header(path, wanted, sheet)
     header_place, header = found.rows[start]

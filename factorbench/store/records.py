@@ -9,7 +9,7 @@ from factorbench.design.factors.base import Cell, Evidence
 from factorbench.design.model import Design
 from factorbench.design.plan import Role, Skipped
 from factorbench.hardware.topology import Gpu
-from factorbench.protocol import Observed
+from factorbench.protocol import Communication, Observed, Work
 
 FORMAT = 1
 RUN_FILE, DESIGN_FILE, GROUPS, TRIALS_FILE = "run.json", "design.yaml", "groups", "trials.json"
@@ -35,6 +35,12 @@ class Software(BaseModel):
     """For each framework, the versions that its interpreter loaded."""
 
 
+class Roofs(BaseModel):
+    flops_per_second: dict[str, float]
+    """By precision."""
+    bytes_per_second: float
+
+
 class RunRecord(BaseModel):
     format: int = FORMAT
     started: str
@@ -46,6 +52,7 @@ class RunRecord(BaseModel):
     """The trials in each group of a block."""
     machine: Machine
     software: Software
+    roofs: Roofs | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = ()
@@ -103,6 +110,8 @@ class Trial(BaseModel):
     nvlink_bytes: float | None = None
     input_wait_seconds: float | None = None
     outcome: Outcome | None = None
+    work: Work | None = None
+    communication: Communication | None = None
     ranks: tuple[Observed, ...] = ()
     evidence: dict[str, Evidence] = {}
 
@@ -149,6 +158,7 @@ class TelemetryRow:
     turn: int
     seconds: float
     """Since the turn's timed part began."""
+    interval_seconds: float
     device: str
     metric: str
     value: float

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Protocol
 
-from factorbench.protocol import Observed, Turn, TurnDone
+from factorbench.protocol import Observed, Profiled, Turn, TurnDone
 from factorbench.worker import system
 
 
@@ -38,6 +38,8 @@ class Stepper(Protocol):
 
     def evaluate(self) -> float:
         """The quality on held-out data."""
+
+    def profile(self, with_work: bool) -> Profiled: ...
 
     def observe(self) -> Observed: ...
 

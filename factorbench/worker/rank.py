@@ -14,7 +14,19 @@ from importlib import import_module
 from typing import NoReturn
 
 from factorbench.errors import BadInput
-from factorbench.protocol import LIMITED_LINK, SOCKET_NAME, Channel, Evaluated, Failed, Finish, Hello, Job, Ready, Turn
+from factorbench.protocol import (
+    LIMITED_LINK,
+    SOCKET_NAME,
+    Channel,
+    Evaluated,
+    Failed,
+    Finish,
+    Hello,
+    Job,
+    Profile,
+    Ready,
+    Turn,
+)
 from factorbench.worker import loop, system
 
 
@@ -51,6 +63,11 @@ def _serve(job: Job, channel: Channel) -> None:
     gc.freeze()
     channel.send(Ready(time.time()))
     while not isinstance(request := channel.receive(), Finish):
-        channel.send(loop.take_turn(stepper, request) if isinstance(request, Turn) else Evaluated(stepper.evaluate()))
+        if isinstance(request, Turn):
+            channel.send(loop.take_turn(stepper, request))
+        else:
+            channel.send(
+                stepper.profile(request.with_work) if isinstance(request, Profile) else Evaluated(stepper.evaluate())
+            )
     channel.send(dataclasses.replace(stepper.observe(), cores=system.pinned_cores()))
     stepper.close()

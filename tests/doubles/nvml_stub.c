@@ -4,6 +4,7 @@
  * STUB_BUSY       a bit for each busy GPU         STUB_MUTE    if set, every optional reading is unsupported
  * STUB_TRAFFIC    a file with NVLink's KiB        STUB_INIT    nvmlInit's return code
  * STUB_EXCLUSIVE  exclusive-process mode          STUB_REASONS the clock event bits
+ * STUB_PROCESSES  how many run on a busy GPU
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,15 +49,16 @@ int nvmlDeviceGetNvLinkState(long h, u32 link, int *out) {
 int nvmlDeviceGetNvLinkRemoteDeviceType(long h, u32 link, int *out) { *out = links_are("switch") ? 2 : 0; return OK; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(long h, u32 link, Pci *out) { return pci(((h - 1) ^ 1) + 1, out); }
 int nvmlDeviceGetComputeRunningProcesses_v3(long h, u32 *count, u32 *out) {
-    if (busy(h) && !out) { *count = 1; return TOO_SMALL; }
-    if ((*count = busy(h))) out[0] = 1;
+    OPTIONAL;
+    u32 running = busy(h) * number("STUB_PROCESSES", 1);
+    *count = running;
+    if (running && !out) return TOO_SMALL;
     return OK;
 }
 int nvmlDeviceGetEnforcedPowerLimit(long h, u32 *milliwatts) { OPTIONAL; *milliwatts = 700000; return OK; }
 int nvmlDeviceGetPowerUsage(long h, u32 *milliwatts) { OPTIONAL; *milliwatts = 250500; return OK; }
 int nvmlDeviceGetClockInfo(long h, int kind, u32 *mhz) { OPTIONAL; *mhz = kind == 2 ? 2619 : 1410; return OK; }
 int nvmlDeviceGetUtilizationRates(long h, u32 *out) { OPTIONAL; out[0] = 7; out[1] = 3; return OK; }
-int nvmlDeviceGetTemperature(long h, int sensor, u32 *out) { OPTIONAL; *out = 61; return OK; }
 int nvmlDeviceGetCurrentClocksEventReasons(long h, u64 *out) { OPTIONAL; *out = number("STUB_REASONS", 1); return OK; }
 int nvmlDeviceGetPcieThroughput(long h, int received, u32 *kb) { OPTIONAL; *kb = received ? 3000 : 2000; return OK; }
 int nvmlDeviceGetTotalEnergyConsumption(long h, u64 *millijoules) {

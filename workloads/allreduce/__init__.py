@@ -1,4 +1,7 @@
-"""A bare all-reduce of float32 values, at DeepBench's problem sizes. Its `batch` is the number of values."""
+"""A bare all-reduce of float32 values, at DeepBench's problem sizes. Its `batch` is their number.
+
+Gradients are summed in float32 under every precision, and so is this.
+"""
 
 from factorbench.workloads.contract import Spec
 
@@ -10,5 +13,4 @@ SPEC = Spec(
     hyperparameters=lambda setting: {"message_bytes": 4 * setting.batch},
     suite="DeepBench",
     trains=False,
-    obstacle=lambda _, levels: None if levels["precision"] == "fp32" else "the all-reduce sums float32 only",
 )

@@ -31,7 +31,7 @@ class Shape:
 
 SHAPES = {
     "full": Shape(6, 1024, 4096, 16, vocabulary=33_712, sentence_tokens=32, longest_tokens=64, warm_up_steps=16_000),
-    "small": Shape(2, 256, 1024, 4, vocabulary=4096, sentence_tokens=16, longest_tokens=20, warm_up_steps=4000),
+    "small": Shape(2, 256, 1024, 4, vocabulary=4096, sentence_tokens=16, longest_tokens=20, warm_up_steps=2000),
     "tiny": Shape(1, 32, 64, 2, vocabulary=128, sentence_tokens=8, longest_tokens=32, warm_up_steps=400),
 }
 

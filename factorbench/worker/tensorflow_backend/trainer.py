@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from factorbench.protocol import Job, Observed
+from factorbench.protocol import Job, Observed, Profiled
 from factorbench.worker import building
 from factorbench.worker.feeding import Batch, Feeder
 from factorbench.worker.loop import Tally
@@ -112,6 +112,10 @@ class Trainer:
         if self._training.evaluate is None:
             raise building.no_evaluation(self._job)
         return float(self._training.evaluate(predict))
+
+    def profile(self, with_work: bool) -> Profiled:
+        """TensorFlow's own counter gives zero for einsum and under XLA, so its workloads are not counted."""
+        return Profiled()
 
     def observe(self) -> Observed:
         parameters = sum(int(tf.TensorShape(each.shape).num_elements()) for each in self.model.trainable_variables)

@@ -8,6 +8,7 @@ import torch
 from factorbench.protocol import Job
 from factorbench.worker import building
 from factorbench.worker.loop import Stepper
+from factorbench.worker.torch_backend import roofs
 from factorbench.worker.torch_backend.kernel import KernelStepper
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.trainer import Trainer
@@ -33,12 +34,24 @@ def start(job: Job) -> Stepper:
     return SplitTrainer(built, job, peers)
 
 
-def _configure(job: Job) -> None:
+def measure_roofs(platform: str, precisions: list[str]) -> dict[str, object]:
+    device, flops = torch.device(platform), {}
+    for precision in precisions:
+        set_precision(precision)
+        flops[precision] = roofs.compute(device, precision)
+    return {"flops_per_second": flops, "bytes_per_second": max(roofs.memory(device))}
+
+
+def set_precision(precision: str) -> None:
     # The defaults differ (matmul strict, cuDNN TF32), and the top-level switch has missed convolutions.
     backends: Any = torch.backends
     for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-        backend.fp32_precision = "tf32" if job.precision == "tf32" else "ieee"
+        backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     torch.backends.cudnn.benchmark = True
+
+
+def _configure(job: Job) -> None:
+    set_precision(job.precision)
     # As a model memorises its few batches its gradients turn denormal, which a CPU computes many times more slowly.
     torch.set_flush_denormal(True)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(job.scratch, "inductor")

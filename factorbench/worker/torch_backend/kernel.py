@@ -1,10 +1,13 @@
 """One call of a bare kernel, in torch."""
 
+from dataclasses import asdict
+
 import torch
 
-from factorbench.protocol import Job, Observed
+from factorbench.protocol import Job, Observed, Profiled
 from factorbench.worker import building
 from factorbench.worker.loop import Tally
+from factorbench.worker.torch_backend import profiling
 from factorbench.worker.torch_backend.on_device import SIXTEEN_BITS, OnDevice
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.witness import Witness, rounds_to_tf32
@@ -30,6 +33,9 @@ class KernelStepper(OnDevice):
 
     def evaluate(self) -> float:
         raise building.no_evaluation(self._job)
+
+    def profile(self, with_work: bool) -> Profiled:
+        return Profiled(asdict(profiling.work(self._operation, self.peers)) if with_work else None)
 
     def observe(self) -> Observed:
         return Observed(

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from factorbench.protocol import Job, Observed
+from factorbench.protocol import Job, Observed, Profiled
 from factorbench.worker import building
 from factorbench.worker.feeding import Batch, Feeder
 from factorbench.worker.loop import Tally
+from factorbench.worker.torch_backend import profiling
 from factorbench.worker.torch_backend.on_device import SIXTEEN_BITS, OnDevice
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.witness import Witness, rounds_to_tf32
@@ -133,6 +135,13 @@ class Trainer(OnDevice):
             input_wait_seconds=self._batches.take_wait_seconds(),
             device_step_seconds=self._take_step_seconds(),
         )
+
+    def profile(self, with_work: bool) -> Profiled:
+        # A dispatch mode would switch the compiler off, and count a program that was not the one timed.
+        work = asdict(profiling.work(self.step, self.peers)) if with_work and self._job.compiler == "none" else None
+        if not isinstance(self._forward, DistributedDataParallel):
+            return Profiled(work)
+        return Profiled(work, asdict(profiling.communication(self.step, self._forward, self.peers)))
 
     def observe(self) -> Observed:
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]

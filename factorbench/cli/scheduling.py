@@ -1,0 +1,64 @@
+"""`schedule`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from factorbench.cli import output
+from factorbench.cli.output import Json
+from factorbench.errors import BadInput
+
+
+def schedule(
+    source: Annotated[
+        Path, typer.Argument(metavar="TABLE|RUN", help="Columns job, devices, seconds; or a scaling run.")
+    ],
+    devices: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="How many there are.")],
+    time_limit: Annotated[str, typer.Option(metavar="30s", help="Then give the best found, with its gap.")] = "30s",
+    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a Gantt chart, as PNG and PDF.")] = None,
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The table's decimal mark, if in doubt.")] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet, if several fit.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the shortest schedule for jobs whose time depends on their device count."""
+    from factorbench.analysis import characterization, findings, scheduling, words
+    from factorbench.analysis.report import exports
+    from factorbench.design import values
+    from factorbench.readers import table
+    from factorbench.store.reader import Run
+
+    limit = output.option("--time-limit", time_limit, values.seconds)
+    if source.is_dir():
+        run = Run(source)
+        jobs, origin = characterization.jobs(run), f"{findings.provenance(run._record)}; the schedule is computed"
+        if (run.trials.measure == "step_time").any():
+            output.tell("Step times give no job's length, so each is taken to last an hour on its fewest devices.")
+    else:
+        read = table.read(source, ["job"], ["devices", "seconds"], decimal, sheet)
+        jobs, origin = read.frame, f"Computed from {source.name}"
+        output.warn(read.warnings)
+    found = scheduling.schedule(jobs, devices, limit)
+    (summary,), placed = findings.records(found["summary"]), findings.records(found["jobs"])
+    if chart is not None:
+        try:
+            stem = chart.with_suffix("") if chart.suffix in (".png", ".pdf") else chart
+            output.tell(f"Chart: {exports.write_figure(scheduling.schedule_plot(found, origin), stem)}")
+        except OSError as error:
+            raise BadInput(f"{chart}: {error.strerror}") from error
+    if as_json:
+        return output.print_json(summary | {"jobs": placed})
+    rows = [(row["job"], row["devices"], f"{row['start']:,.1f}", f"{row['end']:,.1f}") for row in placed]
+    output.print_table(f"{origin}.", ("Job", "Devices", "Start, s", "End, s"), rows)
+    proof = (
+        "proven the shortest"
+        if summary["optimal"]
+        else f"not proven: the shortest is at most {summary['gap']:.1%} less"
+    )
+    interval = (
+        ""
+        if summary["saving_low"] is None
+        else f" (95% interval {words.span(summary['saving_low'], summary['saving_high'])})"
+    )
+    print(f"\n{summary['makespan_seconds']:,.1f} s, {proof}.")
+    return print(f"It saves {summary['saving_seconds']:,.1f} s{interval} on running each job in turn.")

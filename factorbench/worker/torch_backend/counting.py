@@ -1,0 +1,164 @@
+"""Counts a step's FLOPs and operand bytes, where torch's own counter gives silent zeros."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from factorbench.protocol import Work
+
+Arguments = Mapping[str, Any]
+_HEAVY_SHARE = 0.01
+_UNTOUCHED = re.compile(
+    r"(new_)?empty|_unsafe_view|.*record_function|_local_scalar_dense|is_|sym_|set_|detach|lift_fresh|resize_"
+)
+_MOVING = re.compile(
+    r"_?(to_copy|copy|clone|cat|stack|index|gather|scatter|select|slice|embedding$|.*zero|.*ones|.*full|fill|arange|rand|"
+    r"bernoulli|uniform|normal|.*pad|repeat|nonzero|unbind|split|sort|topk|tril|triu|unsafe_|allreduce|broadcast|flip|roll)"
+)
+_FOR_AN_ELEMENT = (
+    *(
+        ("adam", 12),
+        ("fused_sgd", 4),
+        ("norm_backward", 10),
+        ("(batch|layer|group)_norm", 7),
+        ("softmax", 5),
+        ("pool", 4),
+    ),
+    (
+        "foreach|loss|entropy|dropout|embedding_dense|upsample|sum|mean|max|min|norm|var|std|any|all|cumsum|where|fill",
+        1,
+    ),
+)
+"""Rough operations for each element of the largest operand, by a pattern in the operation's name."""
+_CLASSES = {
+    "communication": "nccl|gloo|c10d|allreduce",
+    "convolution": "conv",
+    "recurrent": "rnn|lstm|gru",
+    "attention": "attention",
+    "matmul": r"(mm|mv|dot)_?$",
+    "normalization": "norm|softmax",
+    "optimizer": "fused_(adam|sgd)|foreach|Optimizer",
+    "embedding": "embedding|index|gather|scatter",
+    "copies": "copy|clone|cat$|fill|zero|empty|contiguous",
+}
+
+
+def class_of(name: str) -> str:
+    return next((kind for kind, pattern in _CLASSES.items() if re.search(pattern, name)), "elementwise and other")
+
+
+def _product(left: Tensor, result: Tensor) -> int:
+    return 2 * result.numel() * left.shape[-1]
+
+
+def _convolution(given: Arguments, output: Tensor) -> int:
+    # The weight's shape is already that of one group. torch's counter forgets this in the backward pass.
+    swept: Tensor = given["input"] if given["transposed"] else output
+    return 2 * swept.numel() * math.prod(given["weight"].shape[1:])
+
+
+def _attention(given: Arguments, _: Any) -> int:
+    """Both products. A fused causal kernel skips the half that is masked."""
+    query, key, value = given["query"], given["key"], given["value"]
+    whole: int = 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    return whole // 2 if given.get("is_causal") else whole
+
+
+def _recurrent(given: Arguments, _: Any) -> int:
+    """Every weight matrix is applied once to every step of every sequence."""
+    weights = tree_leaves([value for name, value in given.items() if re.fullmatch(r"weight\d?", name)])
+    return 2 * math.prod(given["input"].shape[:-1]) * sum(int(each.numel()) for each in weights if each.ndim == 2)
+
+
+def _contraction(name: str) -> Callable[[Arguments, Any], int] | None:
+    if name in ("mm", "bmm", "mv", "dot", "addmm", "addmm_", "baddbmm", "addmv"):
+        return lambda given, result: _product(
+            next(given[key] for key in ("mat1", "batch1", "mat", "self") if key in given), result
+        )
+    if name == "convolution":
+        return _convolution
+    if name == "convolution_backward":
+        return lambda given, _: sum(given["output_mask"][:2]) * _convolution(given, given["grad_output"])
+    found = (
+        _attention
+        if name.startswith("_scaled_dot_product")
+        else _recurrent
+        if re.match("mkldnn_rnn|_cudnn_rnn(_b|$)", name)
+        else None
+    )
+    return (lambda given, result: (2 if "backward" in name else 1) * found(given, result)) if found else None
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def _bytes(value: Any) -> int:
+    # A tensor that is expanded is read once.
+    return sum(
+        each.element_size() * math.prod(n for n, step in zip(each.shape, each.stride(), strict=True) if step)
+        for each in _tensors(value)
+        if not each.is_sparse
+    )
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._flops = self._other_flops = self._operand_bytes = 0
+        self._unknown: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(each.__name__ == "DTensor" for each in types):
+            return NotImplemented
+        result, name = func(*args, **(kwargs or {})), func.__name__.split(".")[0]
+        if not func.is_view and not _UNTOUCHED.match(name):
+            given = {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)} | (
+                kwargs or {}
+            )
+            self._note(func, name, given, result)
+        return result
+
+    def _note(self, func: Any, name: str, given: Arguments, result: Any) -> None:
+        written = [
+            given.get(each.name) for each in func._schema.arguments if each.alias_info and each.alias_info.is_write
+        ]
+        read = [value for key, value in given.items() if key != "out"]
+        if name in ("embedding", "index_select", "index", "gather"):
+            read = [result]  # Not the whole table.
+        elif re.match("copy_|zero_|fill_|.*_like$|new_", name):
+            read = read[1:]
+        moved = _bytes(read) + _bytes(written or result)
+        self._operand_bytes += moved
+        largest = max(
+            (sum(each.numel() for each in _tensors(part)) for part in (*given.values(), _tensors(result)[:1])),
+            default=0,
+        )
+        if rule := _contraction(name):
+            self._flops += rule(given, result)
+        elif "roi_align" in name:
+            # Four corners of each sample in each bin, each a multiply and an add.
+            pooled = given["grad"] if "backward" in name else result
+            self._other_flops += 8 * max(2, given["sampling_ratio"]) ** 2 * pooled.numel()
+        elif _MOVING.match(name):
+            pass
+        elif each := next(
+            (count for pattern, count in _FOR_AN_ELEMENT if re.search(pattern, name)),
+            torch.Tag.pointwise in func.tags or name.endswith("_backward"),
+        ):
+            self._other_flops += each * (
+                given["grad_output"].numel() if name == "embedding_dense_backward" else largest
+            )
+        else:
+            self._unknown[name] += moved
+
+    def work(self, class_seconds: dict[str, float]) -> Work:
+        heavy = [name for name, moved in self._unknown.most_common() if moved >= _HEAVY_SHARE * self._operand_bytes]
+        return Work(self._flops, self._other_flops, self._operand_bytes, heavy, class_seconds)
