@@ -74,7 +74,9 @@ def tables(run: Run, price: float | None = None) -> dict[str, pd.DataFrame]:
 
 
 def _for_scaling(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
-    trials = _at_baseline(trials, [name for name in run._factors if name != "devices"])
+    # A bare kernel's ranks share no job, so it has no speed-up.
+    kernels = [each.label for each in run._record.design.workloads if not each.spec.trains]
+    trials = _at_baseline(trials[~trials.workload.isin(kernels)], [name for name in run._factors if name != "devices"])
     on_gpus = run._record.design.platform == "cuda"
     nothing = pd.Series(math.nan, trials.index)
     # A counter is for one GPU, and the energy of an arm that takes turns would hold its neighbours' heat.

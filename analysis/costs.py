@@ -48,7 +48,7 @@ def bandwidth(trials: pd.DataFrame, factors: Sequence[str]) -> pd.DataFrame:
     baseline = next((level for level in ("shm", "socket", "inherited") if level in levels), None)
     for workload, level, cell, own in _matched(trials, factors, "interconnect", baseline) if baseline else ():
         devices = int(own.devices.iloc[0])
-        if (rate := bits_per_second(level)) and devices > 1:
+        if (rate := bits_per_second(level)) and devices > 1 and own.gradient_bytes.iloc[0] > 0:
             added = _mean(own.step_seconds - own.step_seconds_base)
             sent = 2 * (devices - 1) / devices * float(own.gradient_bytes.iloc[0])
             needed = 8 * sent / rate

@@ -68,6 +68,8 @@ def forest_plot(effects: pd.DataFrame, margin: float | None = 0.02, source: str 
 
 
 def _label(row: words.Row) -> str:
+    if "label" in row:
+        return str(row["label"])
     text = f"{row['level']} vs {row['baseline']}"
     if row["factor"] not in ("interconnect", "precision", "compiler", "launch"):
         text = f"{row['factor']} {text}"

@@ -72,6 +72,6 @@ def roofline_plot(
         )
         style.plain_log_ticks(axes.xaxis)
         style.plain_log_ticks(axes.yaxis)
-        axes.legend(loc="upper left")
+        axes.legend(loc="lower right")
         style.name_points(axes, points.intensity, points.flops_per_second / 1e9, points.workload)
     return figure

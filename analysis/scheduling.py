@@ -19,7 +19,7 @@ Times = Mapping[str, Mapping[int, float]]
 Order = Sequence[tuple[str, int]]
 """Jobs with their device counts, in the order in which they start."""
 _MOST_ORDERED = 10
-_TICKS = 10**8
+_TICKS = 10**7
 """The solver needs whole numbers: this many make the time of all jobs in turn."""
 
 
@@ -91,13 +91,17 @@ def _solve(times: Times, devices: int, sequential: float, limit_seconds: float) 
         model.add(makespan >= ends[job])
     if len(times) <= _MOST_ORDERED:
         _add_orders(model, starts, ends, widths, devices)
-    model.add_cumulative(spans, list(widths.values()), devices)
+    else:
+        model.add_cumulative(spans, list(widths.values()), devices)
     model.add(devices * makespan >= sum(area))
     model.minimize(makespan)
 
     solver = cp_model.CpSolver()
     # One worker gives the same schedule every time.
     solver.parameters.max_time_in_seconds, solver.parameters.num_workers = limit_seconds, 1
+    # Jobs that scale perfectly tie in countless ways, which differ only in their rounding.
+    solver.parameters.absolute_gap_limit = 2 * len(times)
+    solver.parameters.linearization_level = 0  # The linear relaxation costs more than it prunes.
     status = solver.solve(model)
     least = sum(min(count * seconds for count, seconds in options.items()) for options in times.values()) / devices
     if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
@@ -109,7 +113,7 @@ def _solve(times: Times, devices: int, sequential: float, limit_seconds: float) 
 
 
 def _add_orders(model: Any, starts: dict[str, Any], ends: dict[str, Any], widths: dict[str, Any], devices: int) -> None:
-    """Lets the solver branch on which job comes first. On times alone it can creep towards a proof tick by tick."""
+    """Has the solver branch on which job comes first. On times alone it can creep towards a proof tick by tick."""
     before = {pair: model.new_bool_var("") for pair in itertools.permutations(starts, 2)}
     for (first, second), holds in before.items():
         model.add(ends[first] <= starts[second]).only_enforce_if(holds)

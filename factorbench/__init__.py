@@ -8,16 +8,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from factorbench.readers.detect import read
     from factorbench.store.reader import load
     from factorbench.worker.own_loop import steps
     from factorbench.workloads.contract import Setting, Training
 
 __version__ = "0.1.0"
-__all__ = ["Setting", "Training", "load", "steps"]
+__all__ = ["Setting", "Training", "load", "read", "steps"]
 
 # Every rank imports this package, and a rank must start without pandas or pydantic.
 _HOMES = {
     "load": "factorbench.store.reader",
+    "read": "factorbench.readers.detect",
     "steps": "factorbench.worker.own_loop",
     "Setting": "factorbench.workloads.contract",
     "Training": "factorbench.workloads.contract",

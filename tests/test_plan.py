@@ -61,8 +61,8 @@ def test_exclusive_process_mode_runs_solo():
 def test_every_bundled_design_has_a_cuda_and_a_cpu_form(name):
     hopper = host([gpu(index, capability=(9, 0), on_nvswitch=True) for index in range(8)])
     on_gpus, on_cpu = planned(name, hopper), planned(name, host())
-    assert (on_gpus.design.platform, on_gpus.skipped) == ("cuda", ())
-    assert (on_cpu.design.platform, on_cpu.skipped) == ("cpu", ())
+    assert (on_gpus.design.platform, on_cpu.design.platform) == ("cuda", "cpu")
+    assert {each.reason for each in on_gpus.skipped + on_cpu.skipped} <= {"one device has nothing to reduce"}
 
 
 def test_each_block_holds_every_cell_once_in_an_order_that_the_seed_fixes():

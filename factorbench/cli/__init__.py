@@ -7,7 +7,7 @@ from types import FrameType
 import typer
 
 import factorbench
-from factorbench.cli import analysing, planning, running, scheduling
+from factorbench.cli import analysing, inspecting, planning, running, scheduling
 from factorbench.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -23,6 +23,9 @@ app.command()(running.run)
 app.command()(analysing.effects)
 app.command()(analysing.report)
 app.command()(scheduling.schedule)
+app.command()(inspecting.read)
+app.command()(inspecting.doctor)
+app.command()(inspecting.diff)
 
 
 def _show_version(asked: bool) -> None:

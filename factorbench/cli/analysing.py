@@ -106,15 +106,26 @@ def show(found: "Findings", only: Collection[str] | None = None) -> None:
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="RUN/report, or ./report for several runs.")] = None,
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or MLPerf results trees.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="RUN/report for one run, and else ./report.")] = None,
     price: Price = None,
 ) -> None:
     """Write one self-contained report.html, with figures (PDF, PNG) and tables (CSV, LaTeX) beside it."""
     from factorbench.analysis import findings
-    from factorbench.analysis.report import of_run, write
+    from factorbench.analysis.report import of_results, of_run, write
+    from factorbench.readers import mlperf
     from factorbench.store.reader import Run
+    from factorbench.store.records import RUN_FILE
 
-    chapters = [of_run.chapter(run, findings.of_run(run, price)) for run in list(map(Run, runs))]
+    chapters = []
+    for path in runs:
+        if not (path / RUN_FILE).exists() and (sets := mlperf.read_tree(path)):
+            chapters.append(of_results.chapter(path, sets))
+        else:
+            chapters.append(of_run.chapter(run := Run(path), findings.of_run(run, price)))
     output.warn(warning for chapter in chapters for warning in chapter.warnings)
-    print(write.write(chapters, out or (runs[0] / REPORT if len(runs) == 1 else Path(REPORT))).absolute())
+    print(
+        write.write(
+            chapters, out or (runs[0] / REPORT if len(runs) == 1 and (runs[0] / RUN_FILE).exists() else Path(REPORT))
+        ).absolute()
+    )

@@ -38,7 +38,7 @@ def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
         variables |= {
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "NCCL_DEBUG": "INFO",
-            "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH,P2P,SHM,NET",
+            "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH",
         }
     elif not cell.definition.command:
         variables["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"

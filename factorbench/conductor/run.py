@@ -5,13 +5,14 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from factorbench.conductor import environment, preflight, resume, scratch
 from factorbench.conductor import group as measuring
-from factorbench.conductor import preflight, resume, scratch
 from factorbench.conductor.group import Context
 from factorbench.conductor.processes import Launcher
 from factorbench.conductor.progress import Bar, duration
 from factorbench.design.plan import Group, Plan
 from factorbench.errors import BadInput, RunFailed
+from factorbench.hardware import snapshot
 from factorbench.store import folder, writer
 from factorbench.store.records import RUN_FILE, RunRecord
 
@@ -33,7 +34,12 @@ def conduct(
 
 def _resumed(path: Path, record: RunRecord, plan: Plan, inherited: Mapping[str, str]) -> RunRecord:
     if not (path / RUN_FILE).exists():
-        return record.model_copy(update={"roofs": preflight.roofs(plan, inherited)})
+        return record.model_copy(
+            update={
+                "snapshot": snapshot.take(plan.host, environment.recorded(inherited)),
+                "roofs": preflight.roofs(plan, inherited),
+            }
+        )
     old = folder.read_record(path)
     if changed := resume.differences(old, record):
         raise BadInput(f"{path}: holds another run, so choose a new --out: " + "; ".join(changed))

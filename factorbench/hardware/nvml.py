@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
 from typing import Any, TypeVar
 
@@ -89,6 +90,12 @@ def _gpu(index: int, handle: Any, on_nvswitch: bool) -> Gpu:
         == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         mig=bool(optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0])),
     )
+
+
+def link_states(handle: Any) -> list[bool]:
+    """Whether each NVLink that the GPU has is up."""
+    states = (optional(partial(pynvml.nvmlDeviceGetNvLinkState, handle, link)) for link in range(_MOST_LINKS))
+    return [bool(state) for state in states if state is not None]
 
 
 def _link_ends(handle: Any) -> Counter[str | None]:

@@ -1,16 +1,21 @@
 """Lines of a log, streamed, whether or not it is compressed or was saved from a terminal."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from factorbench.errors import BadInput
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_PREFIXES = re.compile(
+    r"^(?:\s*\d+:(?: |(?=[#\t\"]))|\[[\d,]+\]\s?<std(?:out|err)>: ?|\[(?:rank|default) ?\d+\]: ?|[a-z][\w.-]*\d: "
+    r"|\[?\d{4}-\d\d-\d\dT[\d:.]+Z?\]? |\x08)+"
+)
 _LONGEST_LINE = 1 << 20
 
 
@@ -23,14 +28,45 @@ def without_escapes(text: str) -> str:
     return _ESCAPES.sub("", text) if "\x1b" in text else text
 
 
-def lines(path: Path) -> Iterator[str]:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
     try:
         with path.open("rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            with io.TextIOWrapper(stream, encoding_of(stream.peek(2)), errors="replace") as text:
-                while line := text.readline(_LONGEST_LINE):
-                    yield without_escapes(line)
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadInput(f"{path}: the gzip stream is cut or damaged ({error})") from error
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from error
+
+
+def lines(path: Path) -> Iterator[str]:
+    with _opened(path) as stream, io.TextIOWrapper(stream, encoding_of(stream.peek(2)), errors="replace") as text:
+        while line := text.readline(_LONGEST_LINE):
+            yield without_escapes(line)
+
+
+def unprefixed(path: Path) -> Iterator[str]:
+    """The lines of a job's log, without what srun, mpirun, torchrun or a container put before them."""
+    return (_PREFIXES.sub("", line, 1) for line in lines(path))
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """About a megabyte of whole lines at a time, in UTF-8. Searching these is many times faster than each line."""
+    with _opened(path) as stream:
+        if encoding_of(stream.peek(2)) == "utf-16":
+            yield from (line.encode() for line in lines(path))
+        else:
+            while block := stream.read(_LONGEST_LINE):
+                yield block + stream.readline(_LONGEST_LINE)
+
+
+def lines_with(path: Path, words: Sequence[str]) -> Iterator[str]:
+    """Only the lines that hold one of `words`."""
+    for block in blocks(path):
+        spans = set()
+        for word in map(str.encode, words):
+            end = 0
+            while (at := block.find(word, end)) >= 0:
+                end = block.find(b"\n", at) + 1 or len(block)
+                spans.add((block.rfind(b"\n", 0, at) + 1, end))
+        yield from (without_escapes(block[start:end].decode(errors="replace")) for start, end in sorted(spans))

@@ -20,7 +20,10 @@ class Topology:
 def parse(lines: Iterable[str]) -> Topology | None:
     """The first matrix in `lines`, if there is one."""
     rows: dict[str, list[str]] = {}
+    headed = 0
     for line in lines:
+        if not rows and re.match(r"\s*GPU0\s+GPU1\b", line):
+            headed = len(re.findall(r"GPU\d+", line))
         if "X" in line and (found := _ROW.search(line)) and (rows or found[1] == "GPU0"):
             if found[1] in rows:
                 break
@@ -30,7 +33,11 @@ def parse(lines: Iterable[str]) -> Topology | None:
     if not rows:
         return None
     gpus = [cells for name, cells in rows.items() if name.startswith("GPU")]
-    if any(len(cells) < len(gpus) or cells[at] != "X" for at, cells in enumerate(gpus)):
+    # Only GPUs have NVLinks, so one beyond the last GPU's column belongs to a row that is missing.
+    if len(gpus) < headed or any(
+        "NV" in "".join(cells[len(gpus) :]) or len(cells) < len(gpus) or cells[at] != "X"
+        for at, cells in enumerate(gpus)
+    ):
         raise BadInput("the topology matrix is cut: a GPU's row is short or out of place")
     links = {(a, b): gpus[a][b] for a in range(len(gpus)) for b in range(a + 1, len(gpus))}
     return Topology(len(gpus), len(rows) - len(gpus), links)

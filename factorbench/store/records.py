@@ -52,6 +52,8 @@ class RunRecord(BaseModel):
     """The trials in each group of a block."""
     machine: Machine
     software: Software
+    snapshot: dict[str, str | None] = {}
+    """The host's settings at the start, as `doctor` reads them."""
     roofs: Roofs | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

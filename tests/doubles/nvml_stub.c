@@ -4,7 +4,8 @@
  * STUB_BUSY       a bit for each busy GPU         STUB_MUTE    if set, every optional reading is unsupported
  * STUB_TRAFFIC    a file with NVLink's KiB        STUB_INIT    nvmlInit's return code
  * STUB_EXCLUSIVE  exclusive-process mode          STUB_REASONS the clock event bits
- * STUB_PROCESSES  how many run on a busy GPU
+ * STUB_PROCESSES  how many run on a busy GPU      STUB_CAP     the power limit in watts
+ * STUB_LINKS_DOWN how many of GPU 0's are down
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,7 +44,7 @@ int nvmlDeviceGetTopologyCommonAncestor(long a, long b, int *out) { *out = (a > 
 int nvmlDeviceGetNvLinkState(long h, u32 link, int *out) {
     if (links_are("pcie")) return UNSUPPORTED;
     if (link >= (links_are("switch") ? 18 : 4)) return INVALID;
-    *out = 1;
+    *out = h > 1 || link >= number("STUB_LINKS_DOWN", 0);
     return OK;
 }
 int nvmlDeviceGetNvLinkRemoteDeviceType(long h, u32 link, int *out) { *out = links_are("switch") ? 2 : 0; return OK; }
@@ -55,7 +56,8 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long h, u32 *count, u32 *out) {
     if (running && !out) return TOO_SMALL;
     return OK;
 }
-int nvmlDeviceGetEnforcedPowerLimit(long h, u32 *milliwatts) { OPTIONAL; *milliwatts = 700000; return OK; }
+int nvmlDeviceGetEnforcedPowerLimit(long h, u32 *milliwatts) { OPTIONAL; *milliwatts = 1000 * number("STUB_CAP", 700); return OK; }
+int nvmlDeviceGetPowerManagementDefaultLimit(long h, u32 *milliwatts) { OPTIONAL; *milliwatts = 700000; return OK; }
 int nvmlDeviceGetPowerUsage(long h, u32 *milliwatts) { OPTIONAL; *milliwatts = 250500; return OK; }
 int nvmlDeviceGetClockInfo(long h, int kind, u32 *mhz) { OPTIONAL; *mhz = kind == 2 ? 2619 : 1410; return OK; }
 int nvmlDeviceGetUtilizationRates(long h, u32 *out) { OPTIONAL; out[0] = 7; out[1] = 3; return OK; }

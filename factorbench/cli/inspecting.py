@@ -1,0 +1,149 @@
+"""`read`, `doctor` and `diff`."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from factorbench.cli import output
+from factorbench.cli.output import Json
+from factorbench.errors import BadInput
+
+_MOST_ROWS = 200
+_JSON_ONLY = ("launches", "dmon_samples", "query_gpu_samples", "epochs", "links", "traced_devices")
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:.5g}"
+    text = "–" if value is None else json.dumps(value) if isinstance(value, dict | list) else str(value)
+    return "".join(each for each in text if each.isprintable())
+
+
+def _print_rows(title: str, rows: Sequence[Mapping[str, Any]], without: Sequence[str] = ()) -> None:
+    names = [
+        name
+        for name in dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
+        if name not in without
+    ]
+    if rows:
+        cut = f" (the first {_MOST_ROWS} rows; --json gives all)" * (len(rows) > _MOST_ROWS)
+        output.print_table(
+            title + cut, names, ([_shown(row.get(name))[:120] for name in names] for row in rows[:_MOST_ROWS])
+        )
+
+
+def _write_new(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from error
+
+
+def read(
+    path: Annotated[Path, typer.Argument(help="A file, gzipped or not, or a folder.")], as_json: Json = False
+) -> None:
+    """Read MLPerf results, NCCL and nvidia-smi output, profiles, or DeepBench's and DAWNBench's results."""
+    from factorbench.readers import detect
+
+    found = detect.read_path(path)
+    output.warn(found.warnings)
+    if as_json:
+        return output.print_json(
+            {"kind": found.kinds[0], "kinds": found.kinds, **found.values, **found.tables, "warnings": found.warnings}
+        )
+    print(f"Read from {path}: {', '.join(found.kinds)}")
+    for name, value in found.values.items():
+        print(f"{name}: {_shown(value)}")
+    for name, rows in found.tables.items():
+        if name not in _JSON_ONLY:
+            _print_rows(
+                name.replace("_", " ").capitalize(), rows, without=("path", "scaling_factor") * (name == "results")
+            )
+    return None
+
+
+def doctor(
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Also measure compute, memory, copies and all-reduces.")
+    ] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the snapshot, for `diff`.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show this host's snapshot, and what would spoil an experiment. Needs no root and changes nothing."""
+    from factorbench.analysis import intervals
+    from factorbench.conductor import environment, probing
+    from factorbench.hardware import checkup, snapshot
+    from factorbench.hardware.host import this_host
+
+    if out is not None and out.exists():
+        raise BadInput(f"{out}: exists already")
+    host = this_host()
+    facts = snapshot.take(host, environment.recorded(os.environ))
+    probes = []
+    for part, rates in probing.probe(host, os.environ).items() if probe else ():
+        mean = intervals.over_blocks(dict(enumerate(rates)))
+        probes.append(
+            {
+                "part": part,
+                "mean": mean.value,
+                **dict(zip(("low", "high"), mean.interval, strict=True)),
+                "launches": rates,
+            }
+        )
+    concerns = checkup.concerns(facts)
+    whole = {
+        "snapshot_format": snapshot.SNAPSHOT_FORMAT,
+        "host": host.name,
+        "facts": facts,
+        "concerns": concerns,
+        "probes": probes,
+    }
+    if out is not None:
+        _write_new(out, json.dumps(whole, indent=2) + "\n")
+    if as_json:
+        return output.print_json(whole)
+    output.print_table(
+        f"Snapshot of {host.name}", ("Fact", "Value"), [(key, value or "unreadable") for key, value in facts.items()]
+    )
+    _print_rows(f"Measured here, with 95% intervals over {probing.LAUNCHES} launches", probes, without=["launches"])
+    _print_rows("Concerns", concerns)
+    unreadable = sum(value is None for value in facts.values())
+    return print(f"\n{len(concerns) or 'No'} concerns. {unreadable} facts were unreadable, and so are not checked.")
+
+
+Side = Annotated[Path, typer.Argument(help="A run folder, a snapshot from `doctor`, or an MLPerf system's results.")]
+
+
+def diff(
+    a: Side,
+    b: Side,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the design that would test the suspects.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two runs, hosts or MLPerf systems: the gap, and everything else that differs."""
+    from factorbench.analysis import comparison, sides
+
+    found = comparison.compare(sides.read(a), sides.read(b))
+    output.warn(found.warnings)
+    if out is not None and found.design:
+        _write_new(out, found.design)
+    if as_json:
+        return output.print_json(vars(found))
+    print(f"A: {found.a}\nB: {found.b}")
+    _print_rows("B's time over A's, with Welch's 95% interval over launches", found.gaps, without=["p_adjusted"])
+    _print_rows(
+        "What else differs", [row | {side: row[side] or "not stated" for side in "ab"} for row in found.differences]
+    )
+    if found.unreadable:
+        print(f"\nUnreadable on both, and so not known to be equal: {', '.join(found.unreadable)}")
+    print(f"\n{found.conclusion}")
+    if found.design:
+        print(f"\nThis design would test it on one host (--out saves it):\n\n{found.design}")
+    return None

@@ -1,0 +1,109 @@
+"""What this host is and how it is set, read without root. None stands for what could not be read."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+
+import pynvml
+
+from factorbench.hardware import nvml, topology
+from factorbench.hardware.host import Host
+from factorbench.hardware.nvml import optional
+
+Facts = dict[str, str | None]
+SNAPSHOT_FORMAT = 1
+_CPU = "sys/devices/system/cpu"
+
+
+def _text(path: Path) -> str | None:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def _distinct(paths: Iterable[Path]) -> str | None:
+    return ", ".join(sorted({text for path in paths if (text := _text(path))})) or None
+
+
+def take(host: Host, variables: Mapping[str, str], root: Path = Path("/"), home: Path | None = None) -> Facts:
+    """`variables` are those that may be recorded."""
+    facts: Facts = {
+        "system": host.system,
+        "cpu.model": host.cpu,
+        "cpu.processors": str(sum(map(len, host.cores))),
+        "memory.gib": str(round(host.memory_bytes / 2**30)),
+        "driver": host.inventory.driver or host.inventory.fault or "none",
+        "gpu.count": None if host.inventory.fault else str(len(host.inventory.gpus)),
+    }
+    for package in ("torch", "tensorflow"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts[f"software.{package}"] = metadata.version(package)
+    facts |= _kernel(root) | _gpus(host, root) | {f"env.{name}": value for name, value in variables.items()}
+    files = [root / "etc/nccl.conf", Path(variables.get("NCCL_CONF_FILE") or (home or Path.home()) / ".nccl.conf")]
+    for file in files:
+        # The environment wins over the user's file, and that over the system's.
+        for name, value in re.findall(r"^\s*(NCCL_\w+)\s*=\s*(.*?)\s*$", _text(file) or "", re.MULTILINE):
+            facts[f"env.{name}"] = variables.get(name, value)
+    return facts
+
+
+def _kernel(root: Path) -> Facts:
+    groups = root / "sys/kernel/iommu_groups"
+    states = sorted(root.glob(f"{_CPU}/cpu0/cpuidle/state*"))
+    enabled = [_text(state / "name") or "?" for state in states if _text(state / "disable") != "1"]
+    load, shm = _text(root / "proc/loadavg"), None
+    with contextlib.suppress(OSError):
+        size = os.statvfs(root / "dev/shm")
+        shm = str(size.f_blocks * size.f_frsize >> 20)
+    return {
+        "iommu": _distinct(groups.glob("*/type")) or ("off" if groups.is_dir() and not any(groups.iterdir()) else None),
+        "cpu.governor": _distinct(root.glob(f"{_CPU}/cpu*/cpufreq/scaling_governor")),
+        "cpu.c_states": ", ".join(enabled) if states else None,
+        "cpu.max_cstate": _text(root / "sys/module/intel_idle/parameters/max_cstate"),
+        "numa.nodes": str(len(list(root.glob("sys/devices/system/node/node[0-9]*"))) or "") or None,
+        "numa.balancing": _text(root / "proc/sys/kernel/numa_balancing"),
+        "shm.mib": shm,
+        "load": load.split()[0] if load else None,
+    }
+
+
+def _gpus(host: Host, root: Path) -> Facts:
+    facts: Facts = {}
+    gpus = host.inventory.gpus
+    if len(gpus) > 1:
+        facts["gpu.links"] = topology.describe(topology.between([gpu.index for gpu in gpus], host.inventory.links))
+    for gpu in gpus:
+        bus, default_watts, links_up = _from_nvml(gpu.uuid)
+        # NVML's bus ids are upper case with an eight-digit domain; those of sysfs are lower case with four.
+        device = root / "sys/bus/pci/devices" / (bus or "unknown").lower()[-12:]
+        near = any(core[0] in gpu.near_cores for core in host.cores)
+        own = {
+            "name": gpu.name,
+            "power_limit_watts": gpu.power_limit_watts and f"{gpu.power_limit_watts:.0f}",
+            "default_power_limit_watts": default_watts,
+            "nvlinks_up": links_up,
+            "pcie_width": _text(device / "current_link_width"),
+            "pcie_max_width": _text(device / "max_link_width"),
+            "numa_node": _text(device / "numa_node"),
+            "placement": ("near" if near else "far") if gpu.near_cores else None,
+            "busy": "yes" if gpu.busy else "no",
+        }
+        facts |= {f"gpu{gpu.index}.{name}": value or None for name, value in own.items()}
+    return facts
+
+
+def _from_nvml(uuid: str) -> tuple[str | None, str | None, str | None]:
+    """The bus id, the default power limit, and how many NVLinks are up of those that the GPU has."""
+    try:
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    except pynvml.NVMLError:
+        return None, None, None
+    milliwatts = optional(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle))
+    states = nvml.link_states(handle)
+    bus = optional(lambda: str(pynvml.nvmlDeviceGetPciInfo(handle).busId))
+    return bus, milliwatts and f"{milliwatts / 1000:.0f}", f"{sum(states)} of {len(states)}"

@@ -1,0 +1,34 @@
+"""DAWNBench's training entries: the first hour at which a run reached its task's threshold."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from factorbench.readers.reading import Reading, Rows, number
+
+_THRESHOLDS = {"top5Accuracy": 93, "top1Accuracy": 94, "f1Score": 0.75}
+"""ImageNet's, CIFAR-10's and SQuAD's. An ImageNet entry has top-1 as well, so the order matters."""
+
+
+def read(path: Path, lines: Iterable[str]) -> Reading | None:
+    header: list[str] = []
+    rows: Rows = []
+    for line in lines:
+        cells = line.split()
+        if {"epoch", "hours"} <= set(cells) and _THRESHOLDS.keys() & set(cells):
+            header = cells
+        elif header and len(cells) == len(header) and None not in (values := list(map(number, cells))):
+            rows.append(dict(zip(header, values, strict=True)))
+    if not rows:
+        return None
+    metric = next(name for name in _THRESHOLDS if name in header)
+    threshold: float = _THRESHOLDS[metric]
+    if metric == "top5Accuracy" and any("cifar" in part.casefold() for part in path.absolute().parts[-3:]):
+        metric, threshold = "top1Accuracy", _THRESHOLDS["top1Accuracy"]
+    hours = next((row["hours"] for row in rows if row[metric] >= threshold), None)
+    values_found = {"metric": metric, "threshold": threshold, "hours_to_threshold": hours}
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        entry = json.loads(path.with_suffix(".json").read_bytes())
+        values_found |= {key: entry.get(key) for key in ("model", "hardware", "framework")}
+    return Reading(["dawnbench"], values_found, {"epochs": rows}, ["it never reaches its threshold"] * (hours is None))

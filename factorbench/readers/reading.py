@@ -1,0 +1,29 @@
+"""What a reader gives."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass
+class Reading:
+    kinds: list[str] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, Rows] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, other: "Reading") -> None:
+        self.kinds += other.kinds
+        self.values |= other.values
+        self.tables |= other.tables
+        self.warnings += other.warnings
+
+
+def number(text: str) -> float | None:
+    """None for `-`, `N/A` and the like."""
+    try:
+        value = float(text.replace(",", ""))
+    except ValueError:
+        return None
+    return value if abs(value) < float("inf") else None

@@ -1,0 +1,239 @@
+"""Other tools' files: real ones against their right readings, and small ones written here."""
+
+import gzip
+import json
+
+import pandas as pd
+import pytest
+
+import factorbench
+from factorbench import analysis
+from factorbench.errors import BadInput
+from factorbench.readers import detect
+from tests.support import command
+
+
+@pytest.fixture
+def real(shared):
+    return lambda name: command("read", shared / "corpus" / name, "--json").json
+
+
+def test_all_107_scores_match(shared, real):
+    found = {row["path"].partition("corpus/")[2]: row for row in real("mlperf")["results"]}
+    expected = pd.read_csv(shared / "corpus/expected_scores.csv")
+    assert len(found) == len(expected) == 107
+    for row in expected.itertuples():
+        ours = found[row.path]
+        assert ours["minutes"] == pytest.approx(row.minutes, rel=1e-3), row.path
+        counts = ours["benchmark"], ours["accelerators"], ours["runs"], ours["not_converged"]
+        assert counts == (row.benchmark, row.accelerators, row.n_runs, row.n_not_converged), row.path
+        assert ours["low"] <= ours["minutes"] <= ours["high"]
+        assert ours["energy_joules"] == (pytest.approx(row.energy_joules, rel=1e-3) if row.energy_joules > 0 else None)
+        if str(row.global_batch_size).isdecimal():
+            assert ours["global_batch_size"] == int(row.global_batch_size), row.path
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("a40x2_nvlink_bridge", (4, None, 47.49, 47.49, 47.4509)),
+        ("a40x4_cross_socket_p2p_disabled", (4, None, 1.44, 1.44, 1.40216)),
+        ("a40x2_same_socket_p2p_disabled", (4, None, 4.02, 4.0, 3.85845)),
+        ("dgx_a100_x4_nvlink", (4, None, 234.72, 234.74, 222.066)),
+        ("dgx_a100_x4_p2p_disabled", (4, None, 5.2, 5.2, 5.19883)),
+        ("a100x8_old_layout_full_sweep", (34, 8, 235.26, 235.03, 68.4048)),
+        ("h100x8_half_single_size", (1, 8, 327.37, 326.68, 327.025)),
+        ("h200x64_8nodes_single_size", (1, 64, 240.18, 238.74, 239.462)),
+    ],
+)
+def test_nccl_tests(real, name, expected):
+    found = real(f"gpu_tools/nccl_tests/all_reduce_{name}.txt")
+    keys = ("ranks", "peak_busbw_gbps", "peak_in_place_busbw_gbps", "average_busbw_gbps")
+    assert (len(found["collectives"]), *map(found.get, keys)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "statistic", "expected"),
+    [
+        ("dmon_a10_date_time_pcie.txt", 6, "max", {"sm": 13, "rxpci": 217, "txpci": 677}),
+        ("query_gpu_a10x4_header_units.csv", 5, "max", {"utilization.gpu [%]": 0, "memory.total [MiB]": 23028}),
+        (
+            "dmon_csv_h100_sxm_2of8_nvlink_on.csv.gz",
+            20096,
+            "median",
+            {"field_4": 686, "field_7": 99, "field_15": 6670, "field_20": 30667},
+        ),
+        (
+            "dmon_csv_h100_sxm_2of8_nvlink_off.csv.gz",
+            53383,
+            "median",
+            {"field_4": 398, "field_16": 19713, "field_20": 0},
+        ),
+        (
+            "query_gpu_2080ti_noheader_resnet50_training.csv",
+            47,
+            "max",
+            {"field_1": 87, "field_2 [%]": 99, "field_3 [MiB]": 10988},
+        ),
+    ],
+)
+def test_nvidia_smi(real, name, rows, statistic, expected):
+    found = real(f"gpu_tools/nvidia_smi/{name}")
+    summary = {row["column"]: row[statistic] for row in found[f"{found['kind']}_summary"] if not row["gpu"]}
+    assert (found[f"{found['kind']}_rows"], {key: summary[key] for key in expected}) == (
+        rows,
+        pytest.approx(expected, abs=0.5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "totals"),
+    [
+        ("nvprof_v100s_transpose_metrics.csv", 1, (101, None, 101 * 8715520, None, None, None)),
+        ("nvprof_v100s_transpose_gpu_summary.csv", 1, (101, 2.670947e-3, None, None, None, None)),
+        ("ncu_sm100_fp8_gemm_sections_no_flop_counts.csv", 1, (1, 406240e-9, None, None, None, None)),
+        ("ncu_bert_attention_flop_dram.csv.gz", 12, (26, 180096e-9, 2406656, 68457856, 983440, 15427)),
+        ("ncu_gpt2_flash_attention_flop_dram.csv.gz", 7, (10, 77216e-9, 5809408, 16048128, 1231878, 86017)),
+        ("ncu_small_ampere_sgemm_program_output_first.csv", 2, (2, 11712e-9, 768, 145424, 0, 0)),
+    ],
+)
+def test_profilers(real, name, kernels, totals):
+    found = real(f"gpu_tools/profilers/{name}")
+    keys = ("launches", "seconds", "bytes", "fp32_flops", "fp16_flops", "tensor_instructions")
+    assert (len(found["kernels"]), tuple(map(found["kernel_totals"].get, keys))) == (
+        kernels,
+        tuple(each and pytest.approx(each, rel=1e-5) for each in totals),
+    )
+
+
+def test_kernels_go_onto_the_roofline_unless_their_tensor_work_is_uncounted(shared):
+    with pytest.warns(UserWarning, match="no roofline point"):
+        kernels = factorbench.read(shared / "corpus/gpu_tools/profilers/ncu_bert_attention_flop_dram.csv.gz")["kernels"]
+    placed = analysis.roofline(
+        kernels, pd.DataFrame({"precision": ["fp32"], "flops_per_second": 19.5e12, "bytes_per_second": 2e12})
+    )
+    assert (len(placed) > 0, placed.tensor_instructions.max()) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "microseconds"),
+    [
+        ("a100_2ranks_allreduce_rank0", (2, 2700, 21), (46876, 115656, 7317, 39559)),
+        ("128ranks_sendrecv_sampled_rank0", (128, 1154, 10), (396199, 210320, 59216, 336983)),
+    ],
+)
+def test_traces(real, name, counts, microseconds):
+    found = real(f"gpu_tools/kineto/{name}.json.gz")
+    assert (found["world_size"], found["kernel_events"], found["nccl_events"]) == counts
+    keys = ("communication", "compute", "overlap", "exposed_communication")
+    assert [1e6 * found[f"{key}_seconds"] for key in keys] == pytest.approx(microseconds, abs=1)
+
+
+def test_dawnbench(shared, real):
+    for row in pd.read_csv(shared / "corpus/dawnbench/expected_times.csv").itertuples():
+        found = real(f"dawnbench/{row.entry}.tsv")
+        assert (found["metric"], found["hours_to_threshold"]) == (
+            row.metric,
+            pytest.approx(row.first_hours_at_threshold),
+        )
+
+
+def test_deepbenchs_workbook_and_its_csv_agree_and_an_empty_table_is_no_zero(real):
+    saved = pd.DataFrame(real("deepbench/csv/DeepBench_NV_V100.Results_FP32.csv")["problems"])
+    book = pd.DataFrame(real("deepbench/results/train/DeepBench_NV_V100.xlsx")["problems"])
+    assert saved.op.value_counts().to_dict() == {"gemm": 160, "conv": 94, "rnn": 53}
+    assert (saved.problem[0], saved.seconds[0]) == ("1760 16 1760 N N", pytest.approx(0.038e-3))
+    assert book[book.sheet.str.contains("FP32")].seconds.tolist() == pytest.approx(saved.seconds.tolist())
+
+
+def test_a_failed_profile_is_an_error(shared):
+    done = command("read", shared / "corpus/gpu_tools/profilers/ncu_no_kernels_profiled.csv")
+    assert (done.status, "No kernels were profiled" in done.err) == (2, True)
+
+
+def mllog(minutes, status="success"):
+    stop = {"key": "run_stop", "time_ms": 60_000 * minutes, "metadata": {"status": status}}
+    return f':::MLLOG {{"key": "run_start", "time_ms": 0}}\n:::MLLOG {json.dumps(stop)}\n'
+
+
+TRACE = {
+    "traceEvents": [
+        {"cat": "kernel", "name": name, "ts": ts, "dur": 4e6} for name, ts in (("gemm", 0), ("ncclDevKernel", 3e6))
+    ]
+}
+JOB = (
+    mllog(3)
+    + "\tGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n\nh:1:1 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct\n"
+    "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n"
+    "  1024  256  float  sum  -1  20.5  7.00  10.50  0  20.1  8.00  12.00  0\n# Avg bus bandwidth : 11.25\n"
+    "# gpu  pwr  sm\n# Idx  W  %\n    0  250  99\n    0  -  777\nindex, power.draw [W]\n0, 71.5 W\n"
+    '"ID","Kernel Name","dram__bytes.sum","gpu__time_duration.sum"\n"","","Kbyte","usecond"\n"0","add","1,500","2"\n'
+    "epoch\thours\ttop1Accuracy\n1\t0.5\t90\n2\t1.5\t94.1\n"
+)
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", "0: ", " 12: ", "[1,0]<stdout>:", "[rank3]: ", "[default0]:", "node07: ", "2025-01-02T03:04:05.6Z "]
+)
+@pytest.mark.parametrize("save", [str.encode, lambda text: gzip.compress(text.replace("\n", "\r\n").encode())])
+def test_every_kind_is_found_inside_a_jobs_log_behind_any_prefix(tmp_path, prefix, save):
+    (tmp_path / "job.out").write_bytes(save("".join(prefix + line for line in JOB.splitlines(keepends=True))))
+    found = command("read", tmp_path / "job.out", "--json").json
+    assert (found["results"][0]["minutes"], found["transports"], found["peak_busbw_gbps"], found["pairs"]) == (
+        3,
+        ["shm"],
+        10.5,
+        {"NV4": 1},
+    )
+    assert found["dmon_samples"] == [{"gpu": 0, "pwr": 250, "sm": 99}, {"gpu": 0, "pwr": None, "sm": None}]
+    assert found["query_gpu_samples"] == [{"index": 0, "power.draw [W]": 71.5}]
+    assert (found["kernel_totals"]["bytes"], found["hours_to_threshold"]) == (1.5e6, 1.5)
+
+
+def test_exposed_communication_by_hand(tmp_path):
+    (tmp_path / "trace.json").write_text(json.dumps(TRACE))
+    assert detect.read_path(tmp_path / "trace.json").values["exposed_communication_seconds"] == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"Dear reader", "of no known kind"),
+        (mllog(3)[:-30].encode(), "no whole run_stop"),
+        (mllog(3).encode() + mllog(9).replace(": 0}", ": 300000}").encode(), "several runs"),
+        (gzip.compress(JOB.encode())[:-20], "gzip stream is cut"),
+        (json.dumps(TRACE)[:-20].encode(), "trace is cut"),
+        (b"# size time algbw busbw\n 1024 256 flo", "holds no whole row"),
+        (b"GPU0\t X \tNV4\tNV4\nGPU1\tNV4\t X \tNV4\nGPU2\tNV4", "matrix is cut"),
+    ],
+)
+def test_a_cut_empty_or_unknown_file_gets_its_name_and_the_cause(tmp_path, content, cause):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(BadInput) as raised:
+        detect.read_path(tmp_path / "file")
+    assert str(raised.value).startswith(f"{tmp_path}/file: ")
+    assert cause in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("logs", "minutes", "warnings"),
+    [
+        ([*map(mllog, (10, 11, 12, 16, 50))], 13, 0),
+        ([*map(mllog, (10, 11, 12, 16)), mllog(1, "aborted")], 13, 0),
+        ([*map(mllog, (10, 11, 12)), mllog(1, "aborted"), mllog(2, "aborted")], None, 0),
+        ([*map(mllog, (10, 11, 12, 16)), ""], 11.5, 1),
+    ],
+)
+def test_the_olympic_mean_by_hand_and_one_bad_log_stops_nothing(tmp_path, logs, minutes, warnings):
+    for at, log in enumerate(logs):
+        (tmp_path / f"result_{at}.txt").write_text(log)
+    found = command("read", tmp_path, "--json").json
+    assert (found["results"][0]["minutes"], len(found["warnings"])) == (minutes, warnings)
+
+
+def test_a_system_files_text_is_never_run(tmp_path):
+    (tmp_path / "bench").mkdir()
+    (tmp_path / "bench/result_1.txt").write_text(mllog(3))
+    (tmp_path / "entry.json").write_text(json.dumps({"nodes": f"{{'a': open('{tmp_path}/ran', 'w')}}"}))
+    assert (command("read", tmp_path).status, (tmp_path / "ran").exists()) == (0, False)
