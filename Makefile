@@ -2,6 +2,9 @@
 #
 #   make experiment-interconnect ARGS="--blocks 4"   any design in experiments/, with any option of `factorbench run`
 #   make setup CUDA=12.6|13|cpu                      install everything now, so that no later target needs the network
+#   make figures, make paper                         from data/raw/, or from RUNS="runs/a runs/b"
+#   make release                                     a data release of the same, in release/
+#   make notebook                                    open the notebooks
 #   make test                                        ruff, mypy and pytest
 #   make test-gpu                                    the tests that need an NVIDIA GPU
 
@@ -15,25 +18,41 @@ BIN = $(ENVIRONMENT)/bin
 # Many clusters export CUDA as a path, so only a value on make's command line counts.
 INSTALL = $(PYTHON) scripts/install.py "$(ENVIRONMENT)" $(if $(filter command line,$(origin CUDA)),--cuda "$(CUDA)")
 
-.PHONY: help setup test test-gpu FORCE
+.PHONY: help setup figures paper release notebook test test-gpu FORCE
 .NOTPARALLEL:
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
 
 setup:
-	@$(INSTALL) --everything
+	@$(INSTALL) --everything --extra paper --extra notebooks
 
 experiment-%: FORCE
 	@$(INSTALL) --design $* $(ARGS)
 	@"$(BIN)/factorbench" run $* $(ARGS)
+
+figures:
+	@$(INSTALL)
+	@"$(BIN)/python" -m paper.figures $(RUNS)
+
+paper:
+	@$(INSTALL) --extra paper
+	@"$(BIN)/python" -m paper.build $(RUNS)
+
+release:
+	@$(INSTALL)
+	@"$(BIN)/factorbench" release $(or $(RUNS),$(dir $(wildcard data/raw/*/run.json))) --out release $(ARGS)
+
+notebook:
+	@$(INSTALL) --extra notebooks
+	"$(BIN)/jupyter" lab analysis/notebooks $(ARGS)
 
 test:
 	@$(INSTALL) --everything
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy" -p factorbench
-	"$(BIN)/mypy" scripts benchmarks
+	"$(BIN)/mypy" scripts benchmarks paper
 	"$(BIN)/pytest" $(ARGS)
 
 test-gpu:

@@ -25,7 +25,8 @@ def series(index: int) -> dict[str, Any]:
 def drawing(height_inches: float, source: str = "") -> Iterator["Figure"]:
     """A figure that needs no display and changes no global setting. `source` is printed on it, so it travels along."""
     import matplotlib
-    from matplotlib.figure import Figure
+
+    from factorbench.analysis.shown_figure import ShownFigure
 
     settings: dict[Any, Any] = {
         "font.size": 9,
@@ -39,7 +40,7 @@ def drawing(height_inches: float, source: str = "") -> Iterator["Figure"]:
         "text.usetex": False,
     }
     with matplotlib.rc_context(settings):
-        figure = Figure((WIDTH_INCHES, height_inches), layout="constrained")
+        figure = ShownFigure((WIDTH_INCHES, height_inches), layout="constrained")
         if source:
             figure.suptitle(textwrap.fill(source, 110), x=0.01, ha="left", fontsize=8, color=GREY)
         yield figure

@@ -22,5 +22,5 @@ cpu:
     compiler: [none, inductor]
     devices: [1, 2]
   fixed: {size: small}
-  blocks: 4
+  blocks: 3
   timing: {seconds: 1}

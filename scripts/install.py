@@ -133,6 +133,7 @@ def main() -> None:
     parser.add_argument("--cuda", choices=BUILDS)
     parser.add_argument("--everything", action="store_true")
     parser.add_argument("--design", help="add the frameworks that this design needs on this host")
+    parser.add_argument("--extra", action="append", default=[])
     parser.add_argument("--platform")
     asked, _ = parser.parse_known_args()
 
@@ -141,8 +142,8 @@ def main() -> None:
     frameworks = list(FRAMEWORKS) if asked.everything else []
     if asked.design:
         frameworks = environment.frameworks_of(asked.design, ["--platform", asked.platform] if asked.platform else [])
-    if asked.everything:
-        environment.package("dev")
+    for extra in asked.extra + ["dev"] * asked.everything:
+        environment.package(extra)
     for framework in frameworks:
         getattr(environment, framework)()
 

@@ -7,7 +7,7 @@ from types import FrameType
 import typer
 
 import factorbench
-from factorbench.cli import analysing, inspecting, planning, running, scheduling
+from factorbench.cli import analysing, inspecting, planning, releasing, running, scheduling
 from factorbench.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -26,6 +26,8 @@ app.command()(scheduling.schedule)
 app.command()(inspecting.read)
 app.command()(inspecting.doctor)
 app.command()(inspecting.diff)
+app.command()(releasing.release)
+app.command()(releasing.verify)
 
 
 def _show_version(asked: bool) -> None:

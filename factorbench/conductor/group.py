@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from factorbench.conductor import environment, pacing, quality
+from factorbench.conductor import environment, pacing, quality, secrets
 from factorbench.conductor.command_arm import Ended
 from factorbench.conductor.failure import ArmFailed
 from factorbench.conductor.processes import Launcher
@@ -66,6 +66,7 @@ def measure(group: Group, attempt: int, into: Path, context: Context, launcher: 
     if len(context.too_large) > known_too_large:
         # The fault lay with one cell, so the others may take turns again.
         context.crowded.pop(group.name, None)
+    secrets.strike(into, measured.trials, context.inherited)
     return measured
 
 

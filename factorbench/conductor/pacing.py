@@ -9,6 +9,8 @@ from factorbench.protocol import Turn
 
 FEWEST_ROUNDS, _MOST_ROUNDS = 4, 500
 _ALIKE = 2
+_MOST_STEPS = 5000
+"""Each step is a row in the run folder."""
 
 
 def turns(step_seconds: Sequence[float], timing: Timing) -> list[Turn]:
@@ -20,7 +22,10 @@ def turns(step_seconds: Sequence[float], timing: Timing) -> list[Turn]:
             slowest = step_seconds[arm]
         pace[arm] = slowest
     return [
-        Turn(timing.steps or max(1, round(timing.turn_seconds / pace[arm])), math.ceil(timing.lead_in_seconds / own))
+        Turn(
+            timing.steps or min(_MOST_STEPS, max(1, round(timing.turn_seconds / pace[arm]))),
+            math.ceil(timing.lead_in_seconds / own),
+        )
         for arm, own in enumerate(step_seconds)
     ]
 

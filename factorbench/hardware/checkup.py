@@ -44,7 +44,7 @@ def _found(facts: Facts) -> Iterator[tuple[str, str]]:
         elif (
             value
             and (found := re.fullmatch(r"(gpu\d+)\.(\w+)", key))
-            and (why := _of_gpu(facts, *found.groups(), value))
+            and (why := _of_gpu(facts, found[1], found[2], value))
         ):
             yield key, why
 

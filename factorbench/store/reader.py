@@ -1,6 +1,7 @@
 """A run folder as DataFrames."""
 
 import dataclasses
+import html
 import io
 import os
 import warnings
@@ -80,6 +81,11 @@ class Run:
         design = self._record.design
         counts = f"{int(self.trials.included.sum())} of {len(self.trials)} trials included"
         return f"<Run {design.name!r} on {design.platform}: {counts}>"
+
+    def _repr_html_(self) -> str:
+        trials = self.trials[self.trials.included & (self.trials.role == "main")]
+        cells = trials.groupby(["workload", *self._factors]).step_seconds.agg(trials="size", mean_step_seconds="mean")
+        return f"<p>{html.escape(repr(self)[1:-1])}. {html.escape(' '.join(self._record.notes))}</p>{cells.to_html()}"
 
     @cached_property
     def trials(self) -> pd.DataFrame:

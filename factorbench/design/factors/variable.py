@@ -24,6 +24,10 @@ class Variable(Factor):
         self.name, self.variable = name, name.removeprefix("env.")
         if not re.fullmatch(r"[A-Za-z_]\w*", self.variable, re.ASCII):
             raise ValueError(f"{self.variable!r} is not the name of a variable")
+        if SECRET.search(self.variable):
+            raise ValueError(
+                f"{self.variable} looks like a secret, and a design is copied into its run; set it in the shell"
+            )
         if self.variable in _RESERVED:
             raise ValueError(f"a design cannot set {self.variable}: {_RESERVED[self.variable]}")
 

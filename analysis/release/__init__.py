@@ -1,0 +1,1 @@
+"""A data release for referees, and its check."""

@@ -1,0 +1,42 @@
+"""`make figures`: every figure, from raw data alone, the same bytes each time."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from factorbench import analysis
+from factorbench.analysis.report import exports, of_run
+from factorbench.analysis.report.document import Picture
+from factorbench.errors import BadInput
+from paper import material
+from paper.material import Studied
+
+OUT = material.ROOT / "figures"
+_DIAGNOSTIC = ("variance", "controls")
+
+
+def build(studied: Sequence[Studied], out: Path = OUT) -> dict[str, str]:
+    """Returns each figure's caption, by its name."""
+    pictures = {
+        f"{each.name}-{item.key}": item
+        for each in studied
+        for item in of_run.chapter(each.run, each.found).items
+        if isinstance(item, Picture) and (item.key not in _DIAGNOSTIC or each is studied[0])
+    }
+    pairs = material.public_pairs()
+    caption = (
+        "Time without NVLink over time with it, between MLPerf submissions of one submitter, round and size. Bars are "
+        f"Welch's 95% intervals over {pairs.n.min()} to {pairs.n.max()} runs a side. {material.PUBLIC_SOURCE}."
+    )
+    pictures["public-nvlink"] = Picture("", analysis.forest_plot(pairs, source=material.PUBLIC_SOURCE), caption)
+    out.mkdir(exist_ok=True)
+    for name, picture in pictures.items():
+        exports.write_figure(picture.figure, out / name)
+    return {name: picture.caption for name, picture in pictures.items()}
+
+
+if __name__ == "__main__":
+    try:
+        print(f"{len(build(material.runs(list(map(Path, sys.argv[1:])))))} figures in {OUT}")
+    except BadInput as error:
+        sys.exit(f"error: {error}")
