@@ -17,7 +17,7 @@ def number(value: float | None, digits: int = 3) -> str:
         return NONE
     if 10 ** (digits - 1) <= abs(value) < 1e12:
         return f"{value:,.0f}"
-    return f"{value:#.{digits}g}".removesuffix(".").replace("-", "−", value < 0) if value else "0"
+    return f"{value:#.{digits}g}".removesuffix(".").replace("-", "−", int(value < 0)) if value else "0"
 
 
 def ratio(value: float | None) -> str:

@@ -26,7 +26,7 @@ _OTHERWISE = ("bandwidth", "interactions", "split", "scaling", "effects")
 def _section(studied: Studied, captions: dict[str, str]) -> dict[str, Any]:
     design, trials = studied.run._record.design, studied.run.trials
     drawn = [key for key in _SHOWN.get(design.name, _OTHERWISE) if f"{studied.name}-{key}" in captions]
-    sentences = words.headline(studied.found)
+    sentences, blocks = words.headline(studied.found), trials.block.nunique()
     if len(sentences) > _MOST_SENTENCES:
         effects = studied.found.tables["effects"].groupby(["factor", "level", "baseline"], sort=False)
         sentences = [
@@ -35,7 +35,7 @@ def _section(studied: Studied, captions: dict[str, str]) -> dict[str, Any]:
         ]
     return {
         "title": design.question or design.name,
-        "source": f"{studied.found.source}: {trials.included.sum()} of {len(trials)} trials, in {trials.block.nunique()} blocks.",
+        "source": f"{studied.found.source}: {trials.included.sum()} of {len(trials)} trials, in {blocks} blocks.",
         "sentences": sentences,
         "warnings": studied.found.warnings[:_MOST_SENTENCES],
         "figures": [
@@ -71,7 +71,7 @@ def content(studied: Sequence[Studied], captions: dict[str, str]) -> dict[str, A
     return {
         "standing": f"Our own runs hold {f'{on_nvlink} trials' if on_nvlink else 'no measurement'} on NVLink.",
         "any_cpu": any(each.found.platform == "cpu" for each in studied),
-        "first": [f"{studied[0].found.source}.", *words.headline(studied[0].found)[:_MOST_SENTENCES]],
+        "first": [f"{studied[0].found.source}.", *_section(studied[0], captions)["sentences"]],
         "public": public,
         "public_caption": captions["public-nvlink"],
         "platforms_differ_in": ", ".join(

@@ -25,7 +25,8 @@ def build(studied: Sequence[Studied], out: Path = OUT) -> dict[str, str]:
     }
     pairs = material.public_pairs()
     caption = (
-        "Time without NVLink over time with it, between MLPerf submissions of one submitter, round and size. Bars are "
+        "Time without NVLink over time with it, between MLPerf submissions of one submitter, round and size. Rows "
+        "that name two servers compare whole platforms. Bars are "
         f"Welch's 95% intervals over {pairs.n.min()} to {pairs.n.max()} runs a side. {material.PUBLIC_SOURCE}."
     )
     pictures["public-nvlink"] = Picture("", analysis.forest_plot(pairs, source=material.PUBLIC_SOURCE), caption)

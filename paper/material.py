@@ -55,7 +55,11 @@ def public_pairs() -> pd.DataFrame:
         kinds.get(each, "whole platform" if "GPU," in f"{each}," else "bridge and more") for each in pairs.differ_in
     ]
     pairs = pairs.assign(n=[gap.n for gap in gaps], verdict=[each.word for each in decided], evidence="")
-    pairs["label"] = pairs.kind + ": " + pairs.benchmark + " " + pairs["round"]
+    servers = [
+        pairs[side].str.replace(r"x\dA100-(PCIE|SXM)|GB.*", "", regex=True) for side in ("without", "with_nvlink")
+    ]
+    which = (servers[0] + " / " + servers[1]).where(pairs.kind == "whole platform", pairs.kind)
+    pairs["label"] = which + ": " + pairs.benchmark + " " + pairs["round"]
     return pairs.sort_values(["kind", "benchmark", "round"], ignore_index=True)
 
 
