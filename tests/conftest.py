@@ -10,6 +10,9 @@ import pytest
 
 DOUBLES = Path(__file__).parent / "doubles"
 
+# The tests' tensors are tiny, and a second thread only spins beside the ranks.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 
