@@ -5,11 +5,13 @@ import json
 
 import pandas as pd
 import pytest
+from scipy import stats
 
 import factorbench
 from factorbench import analysis
 from factorbench.errors import BadInput
 from factorbench.readers import detect
+from factorbench.readers.student import t_975
 from tests.support import command
 
 
@@ -237,3 +239,8 @@ def test_a_system_files_text_is_never_run(tmp_path):
     (tmp_path / "bench/result_1.txt").write_text(mllog(3))
     (tmp_path / "entry.json").write_text(json.dumps({"nodes": f"{{'a': open('{tmp_path}/ran', 'w')}}"}))
     assert (command("read", tmp_path).status, (tmp_path / "ran").exists()) == (0, False)
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 7, 31, 47, 200])
+def test_students_point_is_scipys(freedom):
+    assert t_975(freedom) == pytest.approx(stats.t.ppf(0.975, freedom))

@@ -13,6 +13,7 @@ from factorbench.errors import BadInput
 from factorbench.readers import mllog, mlperf_system, text
 from factorbench.readers.mlperf_system import Facts
 from factorbench.readers.reading import Reading
+from factorbench.readers.student import t_975
 
 _KEYS = ("run_start", "run_stop", "global_batch_size", "submission_benchmark", "run_clear_caches")
 _LOG_NAME = re.compile(r"result_.*\.(txt|log)(\.gz)?")
@@ -160,8 +161,6 @@ def read_tree(root: Path) -> list[ResultSet]:
 
 def score(results: ResultSet) -> dict[str, Any]:
     """The olympic mean, in which a run that did not converge is the slowest, with Tukey and McLaughlin's interval."""
-    from scipy import special
-
     logs, benchmark = results.logs, results.benchmark
     notes = [f"{results.unread} of its logs could not be read, so this is not its official score"] * bool(
         results.unread
@@ -180,10 +179,10 @@ def score(results: ResultSet) -> dict[str, Any]:
         if len(kept) > 1:
             winsorized = [*times[:1] * drop, *times, *times[-1:] * drop]
             error = statistics.stdev(winsorized) * math.sqrt((len(ranked) - 1) / len(kept) / (len(kept) - 1))
-            half = float(special.stdtrit(len(kept) - 1, 0.975)) * error
+            half = t_975(len(kept) - 1) * error
         elif len(times := [log.seconds / 60 * factor for log in ranked if log.converged]) > 1:
             # One run is left of three, so the spread is that of all three.
-            half = float(special.stdtrit(len(times) - 1, 0.975)) * statistics.stdev(times) / math.sqrt(len(times))
+            half = t_975(len(times) - 1) * statistics.stdev(times) / math.sqrt(len(times))
         if all(log.joules for log in kept):
             joules = factor * statistics.fmean(log.joules or 0 for log in kept)
     low, high = (None, None) if minutes is None or half is None else (max(0, minutes - half), minutes + half)

@@ -1,0 +1,15 @@
+# On GPUs, ever slower transports. On the CPU, a link of known rate, whose cost physics predicts.
+name: bandwidth
+question: How does step time grow as the link between devices slows?
+workloads: [resnet50, transformer, ncf]
+factors:
+  interconnect: [p2p, nvls, host, socket]
+fixed: {devices: 4, precision: fp16, size: full}
+blocks: 6
+seed: 5
+
+cpu:
+  workloads: [ncf]  # Its embeddings' gradients come last, so next to nothing overlaps with the backward pass.
+  factors:
+    interconnect: [shm, socket, socket@2gbit, socket@1gbit, socket@500mbit, socket@250mbit]
+  fixed: {devices: 2, precision: fp32, size: small}

@@ -1,0 +1,16 @@
+# One machine and one change: NCCL's peer-to-peer transport (NVLink, where the GPUs have it) against staging through
+# host memory. On two or three GPUs it runs on those.
+name: interconnect
+question: What does the path between devices do to training time?
+workloads: [resnet50:tensorflow, resnet50, transformer, ncf]
+factors:
+  interconnect: [p2p, host]
+fixed: {devices: 4, precision: fp16, size: full}
+blocks: 10
+seed: 1
+
+cpu:
+  workloads: [resnet50, transformer, ncf]
+  factors:
+    interconnect: [shm, socket]
+  fixed: {devices: 2, precision: fp32, size: small}

@@ -1,0 +1,17 @@
+# The same batch on each device. A ratio of 0.25 on four devices is perfect scaling.
+name: scaling
+question: How does the time for the same work fall as devices are added?
+workloads: [resnet50:tensorflow, resnet50, transformer, ncf]
+factors:
+  devices: [1, 2, 4, 8]
+scaling: weak
+fixed: {interconnect: p2p, precision: fp16, size: full}
+blocks: 6
+seed: 4
+
+cpu:
+  workloads: [resnet50, transformer, ncf]
+  factors:
+    devices: [1, 2, 4]
+  fixed: {interconnect: shm, precision: fp32, size: small}
+  blocks: 8
