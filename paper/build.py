@@ -65,9 +65,9 @@ def content(studied: Sequence[Studied], captions: dict[str, str]) -> dict[str, A
     pairs, tests = material.public_pairs(), material.published_tests()
     on_nvlink = sum(tidy.nvlink_trials(each.run) for each in studied)
     public = [
-        f"{kind.capitalize()} ({len(own)} pairs): without NVLink training takes {claims.tally(own)}."
+        f"{str(kind).capitalize()} ({len(own)} pairs): without NVLink training takes {claims.tally(own)}."
         for kind, own in pairs.groupby("kind")
-    ]  # type: ignore[union-attr]
+    ]
     return {
         "standing": f"Our own runs hold {f'{on_nvlink} trials' if on_nvlink else 'no measurement'} on NVLink.",
         "any_cpu": any(each.found.platform == "cpu" for each in studied),
@@ -89,9 +89,10 @@ def build(paths: Sequence[Path], root: Path = material.ROOT) -> Path:
     data = content(studied, figures.build(studied, root / "figures"))
     (out := root / "paper/paper.pdf").parent.mkdir(exist_ok=True)
     template = Path(__file__).with_name("paper.typ").read_bytes()
+    compile_pdf: Any = typst.compile
     out.write_bytes(
-        typst.compile(template, root=str(root), sys_inputs={"data": json.dumps(data)}, ignore_system_fonts=True)
-    )  # type: ignore[arg-type]
+        compile_pdf(template, root=str(root), sys_inputs={"data": json.dumps(data)}, ignore_system_fonts=True)
+    )
     return out
 
 

@@ -1,6 +1,6 @@
 """The tables that a release derives from its runs. `verify` derives them again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import pandas as pd
 
@@ -17,7 +17,7 @@ DESCRIPTIONS = {
 
 
 def tables(runs: Mapping[str, Run]) -> dict[str, pd.DataFrame]:
-    parts = {
+    parts: dict[str, Callable[[Run], pd.DataFrame]] = {
         "counts": _counts,
         "trials": lambda run: run.trials,
         "turns": lambda run: run.turns,
@@ -25,7 +25,7 @@ def tables(runs: Mapping[str, Run]) -> dict[str, pd.DataFrame]:
     }
     found = {}
     for name, make in parts.items():
-        each = [make(run).reset_index(drop=True) for run in runs.values()]  # type: ignore[operator]
+        each = [make(run).reset_index(drop=True) for run in runs.values()]
         found[name] = pd.concat(each, keys=list(runs), names=["in_run", None]).reset_index(0).reset_index(drop=True)
     return found
 
