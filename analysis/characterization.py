@@ -23,12 +23,13 @@ STUDY_METRICS = {
     "epochs": "epochs",
 }
 _JOB_SECONDS = 3600
+_STUDY_JOBS = 7
 
 
 def counted(run: Run) -> pd.DataFrame:
     """The trials of the estimates, in the design's order of levels, each with its `cell` in words."""
     design = run._record.design
-    trials = run.trials[run.trials.included & (run.trials.role == "main") & ~run.trials.check]
+    trials = run._counted
     order = {
         "workload": [each.label for each in design.workloads],
         **dict(zip(run._factors, design.factors.values(), strict=True)),
@@ -97,6 +98,12 @@ def jobs(run: Run) -> pd.DataFrame:
     )
     scale = (_JOB_SECONDS / trials.workload.map(fewest)).where(trials.measure == "step_time", 1)
     return trials[["block", "devices"]].assign(job=trials.workload, seconds=trials.seconds * scale)
+
+
+def first_jobs(run: Run) -> pd.DataFrame:
+    """As many as the study scheduled, which are few enough to prove at once."""
+    every = jobs(run)
+    return every[every.job.isin(every.job.unique()[:_STUDY_JOBS])]
 
 
 def _work(run: Run, trials: pd.DataFrame) -> pd.DataFrame:

@@ -82,7 +82,7 @@ def of_run(run: Run, price: float | None = None, **options: Unpack[Options]) -> 
     factors = run._factors
     study = experiment.of(run, **options)
     main = effects.estimated(study, contrasts.main)
-    counted = trials[trials.included & (trials.role == "main") & ~trials.check]
+    counted = run._counted
     logs = diagnostics.turn_logs(counted, run.turns, factors)
     left_out = trials[~trials.included]
     tables = _estimates(study, main) | {

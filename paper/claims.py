@@ -58,8 +58,7 @@ def _scaling(column: str, what: str, by: float = 1) -> Finder:
 def _schedule(studied: Studied) -> str | None:
     if "scaling" not in studied.found.tables:
         return None
-    jobs = characterization.jobs(studied.run)
-    jobs = jobs[jobs.job.isin(jobs.job.unique()[:7])]
+    jobs = characterization.first_jobs(studied.run)
     found = scheduling.schedule(jobs, int(jobs.devices.max()))["summary"].iloc[0]
     interval = (
         f"{found.saving_low / found.sequential_seconds:.0%} to {found.saving_high / found.sequential_seconds:.0%}"

@@ -15,8 +15,6 @@ from factorbench.store.reader import Run
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_JOBS = 7
-
 
 def pictures(run: Run, found: Findings) -> Iterator[Picture]:
     tables, source = found.tables, found.source
@@ -55,11 +53,9 @@ def _classes_plot(table: pd.DataFrame, source: str) -> "Figure":
 
 
 def schedule_items(run: Run, found: Findings) -> list[View | Picture]:
-    """For the first seven workloads, as in the study, and few enough to prove at once."""
     if "scaling" not in found.tables:
         return []
-    jobs = characterization.jobs(run)
-    jobs = jobs[jobs.job.isin(jobs.job.unique()[:_MOST_JOBS])]
+    jobs = characterization.first_jobs(run)
     if jobs.job.nunique() < 2:
         return []
     planned = scheduling.schedule(jobs, int(jobs.devices.max()))

@@ -55,7 +55,7 @@ def _pictures(run: Run, found: Findings) -> Iterator[Picture]:
         if len(found.tables["bandwidth"]):
             drawn = figures.bandwidth_plot(found.tables["bandwidth"], found.source)
             yield Picture("bandwidth", drawn, f"Measured against predicted cost of each rate limit. {bars}")
-    trials = run.trials[run.trials.included & (run.trials.role == "main") & ~run.trials.check]
+    trials = run._counted
     if "split" in found.tables:
         caption = f"Held-out quality, a line for each of {len(trials)} trials. {found.source}."
         yield Picture("split", figures.curves_plot(run, found.source), caption)

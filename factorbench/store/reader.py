@@ -116,6 +116,11 @@ class Run:
             kinds["batch"] = int
         return table.astype(kinds | dict.fromkeys(measured, float))
 
+    @property
+    def _counted(self) -> pd.DataFrame:
+        """The trials on which the main estimates rest."""
+        return self.trials[self.trials.included & (self.trials.role == "main") & ~self.trials.check]
+
     @cached_property
     def turns(self) -> pd.DataFrame:
         return self._table("turns")
