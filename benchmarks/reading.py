@@ -4,24 +4,31 @@
 """
 
 import gzip
-import os
 import shutil
-import subprocess
+import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.measuring import compile_package, paired_ratio, timed
 
-def _run(*arguments: str | Path) -> tuple[float, float]:
-    """Seconds, start-up included, and peak resident megabytes."""
-    begun = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{arguments[0]} exited with {process.returncode}")
-    return time.perf_counter() - begun, usage.ru_maxrss / 1024
+_ROUNDS = 4
+
+
+def _compare(tree: Path, ruleset: str) -> None:
+    """In each round, three runs of ours stand on either side of one of theirs."""
+
+    def thrice() -> list[float]:
+        return [timed("factorbench", "read", tree, "--json").seconds for _ in range(3)]
+
+    compile_package()
+    ours, theirs = [], []
+    for _ in range(_ROUNDS):
+        before = thrice()
+        theirs.append(timed("mlperf_logging.result_summarizer", tree, "training", ruleset).seconds)
+        ours.append(statistics.fmean(before + thrice()))
+    print(f"factorbench {statistics.fmean(ours):.2f} s, the summarizer {statistics.fmean(theirs):.1f} s")
+    print(f"{paired_ratio(theirs, ours)} times as fast, over {_ROUNDS} rounds")
 
 
 def main() -> None:
@@ -34,18 +41,16 @@ def main() -> None:
             with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as packed, target.open("wb") as plain:
                 shutil.copyfileobj(packed, plain)
         logs = list(tree.rglob("result_*.txt"))
-        ours = [_run("factorbench", "read", tree, "--json")[0] for _ in range(5)]
-        theirs = _run("mlperf_logging.result_summarizer", tree, "training", ruleset)[0]
+        _compare(tree, ruleset)
         print(f"{len(logs)} logs, {sum(log.stat().st_size for log in logs) / 1e6:.0f} MB")
-        print(f"factorbench {min(ours):.2f} to {max(ours):.2f} s (5 runs); the summarizer {theirs:.1f} s (1 run)")
 
         line = "0: node:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\n" + "0: step 1 loss 0.5 ...\n" * 9
         with Path(folder, "large.log").open("w") as large:
             large.write(logs[0].read_text(errors="replace"))
             while large.tell() < 1e9:
                 large.write(line * 10_000)
-        seconds, megabytes = _run("factorbench", "read", Path(folder, "large.log"), "--json")
-        print(f"A 1 GB log: {seconds:.0f} s, {megabytes:.0f} MB")
+        whole = timed("factorbench", "read", Path(folder, "large.log"), "--json")
+        print(f"A 1 GB log: {whole.seconds:.0f} s, {whole.megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -170,6 +170,7 @@ JOB = (
     "  1024  256  float  sum  -1  20.5  7.00  10.50  0  20.1  8.00  12.00  0\n# Avg bus bandwidth : 11.25\n"
     "# gpu  pwr  sm\n# Idx  W  %\n    0  250  99\n    0  -  777\nindex, power.draw [W]\n0, 71.5 W\n"
     '"ID","Kernel Name","dram__bytes.sum","gpu__time_duration.sum"\n"","","Kbyte","usecond"\n"0","add","1,500","2"\n'
+    f"{json.dumps(TRACE, indent=1)}\n"
     "epoch\thours\ttop1Accuracy\n1\t0.5\t90\n2\t1.5\t94.1\n"
 )
 
@@ -190,6 +191,13 @@ def test_every_kind_is_found_inside_a_jobs_log_behind_any_prefix(tmp_path, prefi
     assert found["dmon_samples"] == [{"gpu": 0, "pwr": 250, "sm": 99}, {"gpu": 0, "pwr": None, "sm": None}]
     assert found["query_gpu_samples"] == [{"index": 0, "power.draw [W]": 71.5}]
     assert (found["kernel_totals"]["bytes"], found["hours_to_threshold"]) == (1.5e6, 1.5)
+    assert found["exposed_communication_seconds"] == 3
+
+
+def test_a_trace_is_read_from_between_another_ranks_lines(tmp_path):
+    lines = json.dumps(TRACE, indent=1).splitlines()
+    (tmp_path / "job.out").write_text("".join(f"1: {line}\n0: step done\nsrun: waiting\n" for line in lines))
+    assert detect.read_path(tmp_path / "job.out").values["exposed_communication_seconds"] == 3
 
 
 def test_exposed_communication_by_hand(tmp_path):

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` and `plan` start fast."""
 
+import atexit
+import gc
 import signal
 import sys
 from types import FrameType
@@ -49,6 +51,9 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    # Imports and run folders make millions of objects that live to the end, and the default walks them again and again.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Under nohup a hang-up must stay ignored.
         if signal.getsignal(number) is not signal.SIG_IGN:

@@ -108,7 +108,10 @@ _READERS: dict[str, Callable[[Path], Reading | None]] = {
 
 def read_file(path: Path) -> Reading:
     whole, faults, kinds = Reading(), [], _kinds_in(path)
-    for kind in ["profiler_trace"] if "profiler_trace" in kinds else kinds:
+    if "profiler_trace" in kinds and next(text.lines(path)).lstrip().startswith("{"):
+        # A trace names kernels and counters, which look like other tools' marks.
+        kinds = ["profiler_trace"]
+    for kind in kinds:
         try:
             if found := _READERS[kind](path):
                 found.warnings = [

@@ -70,7 +70,10 @@ def system_folder(path: Path) -> Path:
 def read_log(path: Path) -> Log:
     first: dict[str, mllog.Event] = {}
     nodes, restarted = 0, False
-    for event in mllog.events(text.lines_with(path, ("run_", "global_batch_size", "submission_benchmark")), _KEYS):
+    # Each word costs a pass over the log, so one that is needed once is dropped when it is found.
+    sought = {"run_st", "run_clear_caches", "global_batch_size", "submission_benchmark"}
+    for event in mllog.events(text.lines_with(path, sought), _KEYS):
+        sought -= {event.key} - {"run_clear_caches"}
         nodes += event.key == "run_clear_caches" and "run_stop" not in first
         restarted |= event.key == "run_start" and "run_stop" in first and event.seconds > first["run_stop"].seconds
         first.setdefault(event.key, event)

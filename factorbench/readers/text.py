@@ -3,10 +3,12 @@
 import codecs
 import contextlib
 import gzip
+import heapq
 import io
+import itertools
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from factorbench.errors import BadInput
@@ -16,6 +18,7 @@ _PREFIXES = re.compile(
     r"^(?:\s*\d+:(?: |(?=[#\t\"]))|\[[\d,]+\]\s?<std(?:out|err)>: ?|\[(?:rank|default) ?\d+\]: ?|[a-z][\w.-]*\d: "
     r"|\[?\d{4}-\d\d-\d\dT[\d:.]+Z?\]? |\x08)+"
 )
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+")
 _LONGEST_LINE = 1 << 20
 
 
@@ -50,6 +53,23 @@ def unprefixed(path: Path) -> Iterator[str]:
     return (_PREFIXES.sub("", line, 1) for line in lines(path))
 
 
+def said_by_first(path: Path, word: str) -> Iterator[str]:
+    """The text of the rank that first says `word`, in pieces, without its prefix. With no prefix, all of the text."""
+    start = next(lines_with(path, [word]), "")
+    if not (prefix := _PREFIXES.match(start)):
+        yield from codecs.iterdecode(blocks(path), "utf-8", "replace")
+        return
+    rank, own, at_start = _TIME.sub("", prefix[0]).strip(), False, True
+    for line in lines(path):
+        # A very long line comes in several pieces, of which only the first has a prefix.
+        found = _PREFIXES.match(line) if at_start else None
+        if at_start:
+            own = found is not None and _TIME.sub("", found[0]).strip() == rank
+        if own:
+            yield line[found.end() :] if found else line
+        at_start = line.endswith("\n")
+
+
 def blocks(path: Path) -> Iterator[bytes]:
     """About a megabyte of whole lines at a time, in UTF-8. Searching these is many times faster than each line."""
     with _opened(path) as stream:
@@ -60,13 +80,15 @@ def blocks(path: Path) -> Iterator[bytes]:
                 yield block + stream.readline(_LONGEST_LINE)
 
 
-def lines_with(path: Path, words: Sequence[str]) -> Iterator[str]:
-    """Only the lines that hold one of `words`."""
+def lines_with(path: Path, words: Collection[str]) -> Iterator[str]:
+    """Only the lines that hold one of `words`. The caller may take words out as it goes."""
+
+    def spans(block: bytes, word: str) -> Iterator[tuple[int, int]]:
+        end, encoded = 0, word.encode()
+        while word in words and (at := block.find(encoded, end)) >= 0:
+            end = block.find(b"\n", at) + 1 or len(block)
+            yield block.rfind(b"\n", 0, at) + 1, end
+
     for block in blocks(path):
-        spans = set()
-        for word in map(str.encode, words):
-            end = 0
-            while (at := block.find(word, end)) >= 0:
-                end = block.find(b"\n", at) + 1 or len(block)
-                spans.add((block.rfind(b"\n", 0, at) + 1, end))
-        yield from (without_escapes(block[start:end].decode(errors="replace")) for start, end in sorted(spans))
+        for (start, end), _ in itertools.groupby(heapq.merge(*[spans(block, word) for word in words])):
+            yield without_escapes(block[start:end].decode(errors="replace"))

@@ -1,6 +1,5 @@
 """PyTorch's profiler traces: how much of NCCL's time no other kernel covers."""
 
-import codecs
 import json
 import re
 from collections import Counter
@@ -17,10 +16,21 @@ _BETWEEN = re.compile(r"[\s,]*")
 _LARGEST_EVENT = 1 << 24
 
 
+def _pieces(parts: Iterable[str]) -> Iterator[str]:
+    """Joined to a size at which an event is seldom cut, and so parsed twice."""
+    held, size = [], 0
+    for part in parts:
+        held.append(part)
+        if (size := size + len(part)) > 1 << 19:
+            yield "".join(held)
+            held, size = [], 0
+    yield "".join(held)
+
+
 def _events(path: Path, head: list[str]) -> Iterator[dict[str, Any]]:
     """One at a time, since a trace can outgrow memory. What precedes them is put in `head`."""
     decoder, buffer = json.JSONDecoder(strict=False), ""
-    for block in codecs.iterdecode(text.blocks(path), "utf-8", "replace"):
+    for block in _pieces(text.said_by_first(path, '"traceEvents"')):
         buffer, at = buffer + block, 0
         if not head:
             if not (start := re.search(r'"traceEvents"\s*:\s*\[', buffer)):

@@ -1,0 +1,89 @@
+"""What the benchmarks share: timing a command, intervals, and a row of the table."""
+
+import compileall
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import factorbench
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    """Start-up included."""
+    megabytes: float
+    """Resident, at its peak."""
+    output: str
+
+
+def timed(module: str, *arguments: object) -> Timed:
+    return timed_program(sys.executable, "-m", module, *arguments)
+
+
+def timed_program(*arguments: object) -> Timed:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        begun = time.perf_counter()
+        process = subprocess.Popen(list(map(str, arguments)), stdout=output, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - begun, os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{errors.read()[-2000:]}\n{' '.join(map(str, arguments))} exited with {process.returncode}")
+        return Timed(seconds, usage.ru_maxrss / 1024, output.read())
+
+
+def compile_package() -> None:
+    """As pip does when it installs. An editable install may otherwise be compiled again at every start."""
+    package = Path(factorbench.__file__).parent
+    for folder in (package, package / "analysis", package / "workloads"):
+        compileall.compile_dir(folder, quiet=1)
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An estimate with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __format__(self, form: str) -> str:
+        form = form or ".3g"
+        return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
+
+
+def geometric_mean(values: Sequence[float]) -> Interval:
+    """Student's t, on logs."""
+    from factorbench.analysis.intervals import over_blocks
+
+    mean = over_blocks(dict(enumerate(map(math.log, values))))
+    return Interval(math.exp(mean.value), *map(math.exp, mean.interval))
+
+
+def paired_ratio(above: Sequence[float], below: Sequence[float]) -> Interval:
+    return geometric_mean([one / other for one, other in zip(above, below, strict=True)])
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    result: str
+    target: str
+    verdict: str
+
+
+def verdict(found: Interval, least: float = -math.inf, most: float = math.inf) -> str:
+    """`met` needs the whole interval."""
+    if least <= found.low and found.high <= most:
+        return "met"
+    if found.high < least or found.low > most:
+        return "missed"
+    return "not shown: the estimate " + ("meets it" if least <= found.value <= most else "misses it")
