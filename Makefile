@@ -7,6 +7,8 @@
 #   make notebook                                    open the notebooks
 #   make test                                        ruff, mypy and pytest
 #   make test-gpu                                    the tests that need an NVIDIA GPU
+#   make test-cluster                                the tests on a private Slurm of two hosts; needs root
+#   make benchmark                                   the table of speeds; needs hyperfine, and a quiet host for an hour
 
 PYTHON ?= python3
 ifneq ($(filter-out base,$(CONDA_DEFAULT_ENV)),)
@@ -17,8 +19,11 @@ endif
 BIN = $(ENVIRONMENT)/bin
 # Many clusters export CUDA as a path, so only a value on make's command line counts.
 INSTALL = $(PYTHON) scripts/install.py "$(ENVIRONMENT)" $(if $(filter command line,$(origin CUDA)),--cuda "$(CUDA)")
+# A program, and the Debian packages that bring it. Only root installs them.
+NEEDS = PATH="$$PATH:/usr/sbin:/sbin"; command -v $(1) > /dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq \
+	&& apt-get install -y -qq --no-install-recommends $(2); } || { echo "error: $(1) is needed: apt-get install $(2)" >&2; exit 1; }
 
-.PHONY: help setup figures paper release notebook test test-gpu FORCE
+.PHONY: help setup figures paper release notebook test test-gpu test-cluster benchmark FORCE
 .NOTPARALLEL:
 
 help:
@@ -58,3 +63,13 @@ test:
 test-gpu:
 	@$(INSTALL) --everything
 	"$(BIN)/pytest" -m gpu $(ARGS)
+
+test-cluster:
+	@$(INSTALL) --everything
+	@$(call NEEDS,slurmd,slurmctld slurmd slurm-client munge iproute2)
+	"$(BIN)/pytest" -m cluster $(ARGS)
+
+benchmark:
+	@$(INSTALL) --everything
+	@$(call NEEDS,hyperfine,hyperfine)
+	@"$(BIN)/python" -m benchmarks.speed $(ARGS)

@@ -56,10 +56,11 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 def provenance(record: RunRecord) -> str:
     machine = record.machine
+    nodes = f"{machine.nodes} nodes, each " * (machine.nodes > 1)
     if record.design.platform == "cpu":
-        return f"Measured on the CPU ({machine.cpu}, {machine.processors} processors)"
+        return f"Measured on the CPU ({nodes}{machine.cpu}, {machine.processors} processors)"
     links = f", {topology.describe(machine.links)}" if machine.links else ""
-    return f"Measured on CUDA ({len(machine.gpus)} × {machine.gpus[0].name}{links})"
+    return f"Measured on CUDA ({nodes}{len(machine.gpus)} × {machine.gpus[0].name}{links})"
 
 
 def of_table(table: pd.DataFrame, name: str, warnings: list[str], **options: Unpack[Options]) -> Findings:

@@ -5,6 +5,7 @@ Both sides import this module, so it uses the standard library alone.
 
 import json
 import socket
+import sys
 from dataclasses import asdict, dataclass, field
 from typing import Any, get_args
 
@@ -32,9 +33,15 @@ class Job:
     threads: int = 1
     cores: list[int] = field(default_factory=list)
     scratch: str = ""
-    """A private folder shared by the ranks of one arm: control socket, rendezvous, compile cache."""
+    """A private folder shared by an arm's ranks on one node: control socket, rendezvous, compile cache."""
     network_pid: int | None = None
     """A process whose network namespace this rank joins."""
+    addresses: list[str] = field(default_factory=list)
+    """Where an arm spans nodes, a `host:port` on each at which its ranks may meet."""
+
+    @property
+    def local_devices(self) -> int:
+        return self.devices // max(1, len(self.addresses))
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,7 @@ class Observed:
     local_parameters: int | None = None
     least_sent_bytes: int | None = None
     """By all ranks in one step, where that is not a ring all-reduce of the gradients."""
+    host: str | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +169,7 @@ Message = Hello | Ready | Turn | TurnDone | Evaluate | Evaluated | Profile | Pro
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 CONTROL_VARIABLE = "FACTORBENCH_CONTROL"
 """Names the socket to a user's command."""
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 EXIT_FILE = "exit.json"
 PROBE_MARK = "factorbench probe: "
 SOCKET_NAME = "control"

@@ -12,6 +12,8 @@ DOUBLES = Path(__file__).parent / "doubles"
 
 # The tests' tensors are tiny, and a second thread only spins beside the ranks.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each test process claims devices apart from the others, and from any real experiment on this host.
+os.environ["FACTORBENCH_CLAIM_SCOPE"] = f"tests {os.getpid()}"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -26,6 +26,9 @@ _VERSIONS = ("versions", "frameworks", "driver")
 class Pseudonyms:
     def __init__(self, runs: Sequence[Run]) -> None:
         hosts = {platform.node(), *(host for run in runs for host in (run._record.machine.name, *run.trials.host))}
+        trials = (trial for run in runs for attempt in run._attempts for trial in attempt.trials)
+        hosts |= {rank.host for trial in trials for rank in trial.ranks if rank.host}
+        hosts |= {name for run in runs for name in run._record.machine.others}
         names = {"host": hosts | {host.partition(".")[0] for host in hosts}, "user": {getpass.getuser()}}
         for run in runs:
             homes = re.findall(_SHAPES["home"], (run.path / "run.json").read_text("utf-8"))

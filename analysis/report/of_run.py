@@ -91,7 +91,8 @@ def _setup(run: Run) -> View:
     inherited = {item for attempt in run._attempts for item in attempt.trials[0].inherited.items()}
     facts = {
         "Started": record.started,
-        "Hosts": ", ".join(sorted(set(trials.host))) or machine.name,
+        "Hosts": ", ".join(sorted({*trials.host, *machine.others})) or machine.name,
+        "Allocations": ", ".join(trials.allocation.dropna().unique()),
         "System": machine.system,
         "CPU": f"{machine.cpu}, {machine.processors} processors, {machine.memory_bytes / 2**30:.0f} GiB",
         "GPUs": ", ".join(f"{gpu.index}: {gpu.name}" for gpu in machine.gpus),

@@ -13,6 +13,7 @@ from factorbench.errors import BadInput, RunFailed
 if TYPE_CHECKING:
     from factorbench.design.parse import DesignFile
     from factorbench.design.plan import Entry, Plan
+    from factorbench.hardware.host import Host
 
 DesignName = Annotated[str, typer.Argument(metavar="DESIGN", help="A YAML file, or the name of a bundled design.")]
 Blocks = Annotated[int | None, typer.Option(min=1, metavar="N", help="In place of the design's.")]
@@ -21,20 +22,29 @@ Platform = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="CUDA whe
 _BLOCKS_SHOWN = 3
 
 
-def make_plan(name: str, blocks: int | None, schedule: str | None, platform: str | None) -> tuple["DesignFile", "Plan"]:
-    from factorbench.design import fitting, parse, plan
-    from factorbench.hardware.host import this_host
+def read_design(name: str, blocks: int | None, schedule: str | None) -> "DesignFile":
+    from factorbench.design import parse
 
     changes: dict[str, object] = {"blocks": blocks} if blocks else {}
     if schedule is not None:
         changes["schedule"] = output.option("--schedule", schedule, parse.schedule_of)
-    if platform is not None:
-        platform = output.option("--platform", platform, parse.platform_of)
-    file, host = parse.read(name), this_host()
-    file = dataclasses.replace(file, forms={on: form.model_copy(update=changes) for on, form in file.forms.items()})
-    fit = fitting.fit(file, host, os.environ, platform)
+    file = parse.read(name)
+    return dataclasses.replace(file, forms={on: form.model_copy(update=changes) for on, form in file.forms.items()})
+
+
+def platform_of(text: str | None) -> str | None:
+    from factorbench.design import parse
+
+    return None if text is None else output.option("--platform", text, parse.platform_of)
+
+
+def make_plan(file: "DesignFile", platform: str | None, host: "Host") -> "Plan":
+    from factorbench.design import fitting, parse, plan
+
+    # Each agent has already left out the GPUs that its node hides from the job.
+    fit = fitting.fit(file, host, {} if host.others else os.environ, platform)
     parse.check_size(fit.design, "--blocks")
-    return file, plan.make(fit, host)
+    return plan.make(fit, host)
 
 
 def cell_name(entry: "Entry", made: "Plan") -> str:
@@ -51,8 +61,9 @@ def plan(
 ) -> None:
     """Show a design's cells, their order, and what cannot run here. Trains nothing."""
     from factorbench.design import warnings
+    from factorbench.hardware.host import this_host
 
-    made = make_plan(design, blocks, schedule, platform)[1]
+    made = make_plan(read_design(design, blocks, schedule), platform_of(platform), this_host())
     resolved, order = made.design, list(made.blocks())
     trials = sum(len(group.entries) for block in order for group in block)
     cautions = warnings.about(made, os.environ)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from factorbench.conductor import environment, failure, network, processes, scratch
+from factorbench.conductor import environment, failure, network, scratch
+from factorbench.conductor.berth import Berth, Need, Site
 from factorbench.conductor.failure import ArmFailed
-from factorbench.conductor.processes import Launcher, Process
 from factorbench.design.factors.base import Cell
 from factorbench.design.factors.interconnect import bits_per_second
 from factorbench.protocol import (
@@ -42,24 +42,20 @@ class Arm:
     """Any method but `stop` raises `ArmFailed`. The time-out counts only the time spent waiting for this arm."""
 
     def __init__(self, cell: Cell, seed: int, logs: Path, timeout_seconds: float) -> None:
-        self._cell, self._seed, self._logs, self._timeout_seconds = cell, seed, logs, timeout_seconds
+        self._cell, self._seed, self._logs, self._timeout_seconds = cell, seed, logs.absolute(), timeout_seconds
         self._left_seconds = timeout_seconds
         self._stack = contextlib.ExitStack()
         self._selector = self._stack.enter_context(selectors.DefaultSelector())
-        self._processes: list[Process] = []
+        self.berths: list[Berth] = []
         self._channels: dict[int, Channel] = {}
         self.ranks = 0
         self._started = 0.0
-        self._oom_kills = failure.oom_kills()
-
-    @property
-    def pids(self) -> list[int]:
-        return [process.pid for process in self._processes]
 
     def log(self, rank: int) -> Path:
         return self._logs / f"rank{rank}.log"
 
-    def start(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
+    def open(self, site: Site, inherited: Mapping[str, str]) -> None:
+        """Take a berth on each node. Nothing runs yet."""
         cell = self._cell
         self._logs.mkdir()
         folder = scratch.make()
@@ -68,32 +64,46 @@ class Arm:
         listener.bind(str(folder / SOCKET_NAME))
         listener.listen(socket.SOMAXCONN)
         self._selector.register(listener, selectors.EVENT_READ)
+        for node in range(cell.nodes):
+            prefix = f"node{node}." * bool(node)
+            gpus = {f"{prefix}gpu{gpu.index}": gpu.uuid for gpu in cell.gpus[cell.on_node(node)]}
+            nccl_log = f"nccl.{prefix}%p.log" if cell.platform == "cuda" else None
+            need = Need(environment.given(cell, inherited, node), gpus, str(self._logs), nccl_log)
+            self.berths.append(site.berth(node, need, folder))
 
-        variables = environment.for_rank(cell, inherited)
-        if cell.platform == "cuda":
-            # NCCL expands % in this name, and has no way to escape it.
-            (folder / "logs").symlink_to(self._logs.absolute())
-            variables["NCCL_DEBUG_FILE"] = str(folder / "logs" / "nccl.%p.log")
+    def start(self) -> None:
         try:
-            self._launch(launcher, variables, folder)
+            self._launch([berth.address() for berth in self.berths] if len(self.berths) > 1 else [])
         except OSError as error:
             raise ArmFailed(f"could not start: {error}") from error
         self._started = time.time()
 
-    def _launch(self, launcher: Launcher, variables: Mapping[str, str], folder: Path) -> None:
-        for job in self._jobs(folder):
-            self._processes.append(launcher.start(job, variables, self.log(job.rank)))
-        self.ranks = len(self._processes)
+    def _launch(self, addresses: list[str]) -> None:
+        jobs = list(self._jobs(addresses))
+        for job in jobs:
+            self.berths[job.rank * len(self.berths) // len(jobs)].start_rank(job, str(self.log(job.rank)))
+        self.ranks = len(jobs)
 
-    def _has_died(self, rank: int) -> bool:
-        return self._processes[rank].poll() is not None
+    def _statuses(self) -> list[int | None]:
+        return [status for berth in self.berths for status in berth.statuses()]
 
-    def _jobs(self, folder: Path) -> Iterator[Job]:
+    def _wait_for_exit(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while None in self._statuses() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _any_died(self, ranks: list[int]) -> bool:
+        statuses = self._statuses()
+        return any(statuses[rank] is not None for rank in ranks)
+
+    def _cores_by_node(self) -> list[list[int]]:
+        shares = (self._cell.cores[self._cell.on_node(node)] for node in range(self._cell.nodes))
+        return [sorted({core for rank in share for core in rank}) for share in shares]
+
+    def _jobs(self, addresses: list[str]) -> Iterator[Job]:
         cell = self._cell
-        # TensorFlow drives all of its devices from one process.
-        cores = (
-            [sorted({core for rank in cell.cores for core in rank})] if cell.framework == "tensorflow" else cell.cores
-        )
+        # TensorFlow drives all of a node's devices from one process.
+        cores = self._cores_by_node() if cell.framework == "tensorflow" else list(map(list, cell.cores))
         rate = bits_per_second(cell.levels["interconnect"]) if len(cores) > 1 else None
         networks = self._stack.enter_context(network.limited(len(cores), rate)) if rate else None
         for rank, own in enumerate(cores):
@@ -113,9 +123,9 @@ class Arm:
                 data=cell.definition.data,
                 rank=rank,
                 threads=cell.threads,
-                cores=list(own),
-                scratch=str(folder),
+                cores=own,
                 network_pid=networks[rank] if networks else None,
+                addresses=addresses,
             )
 
     def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
@@ -141,13 +151,13 @@ class Arm:
     def finish(self) -> list[Observed]:
         self._send(Finish())
         observed = self._gather(Observed, "giving evidence")
-        processes.wait(self._processes, _EXIT_SECONDS)
+        self._wait_for_exit(_EXIT_SECONDS)
         return observed
 
     def stop(self) -> None:
         with self._stack:
-            processes.end(self._processes)
-            self._processes = []
+            while self.berths:
+                self._stack.callback(self.berths.pop().close)
 
     def _send(self, message: Message) -> None:
         for channel in self._channels.values():
@@ -167,7 +177,7 @@ class Arm:
             # A rank that dies before it connects, or whose child holds its socket, shows only in its exit status.
             dead = False
             if time.monotonic() > looked + (WAKE_SECONDS if kind is Ready else 5):
-                dead, looked = any(map(self._has_died, waiting)), time.monotonic()
+                dead, looked = self._any_died(waiting), time.monotonic()
             arrived = list(self._receive(WAKE_SECONDS))
             for rank, message in arrived:
                 if isinstance(message, kind):
@@ -202,9 +212,9 @@ class Arm:
                 yield rank, message
 
     def _diagnose(self, arrived: Arrived) -> Exception:
-        processes.wait(self._processes, _LAST_WORDS_SECONDS)
-        statuses = {rank: process.poll() for rank, process in enumerate(self._processes)}
+        self._wait_for_exit(_LAST_WORDS_SECONDS)
+        statuses = dict(enumerate(self._statuses()))
         for _ in range(3):  # A connection, its greeting and its last words can each take a read.
             arrived += self._receive(0)
         reports = {rank: message for rank, message in arrived if isinstance(message, Failed)}
-        return failure.blame(reports, statuses, kernel_killed=failure.oom_kills() > self._oom_kills)
+        return failure.blame(reports, statuses, kernel_killed=any(berth.kernel_killed() for berth in self.berths))

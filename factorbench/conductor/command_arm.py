@@ -1,54 +1,65 @@
-"""An arm that is a user's command. It either runs to its end, or calls `factorbench.steps` and then takes turns."""
+"""An arm that is a user's command, once on each node. It runs to its end, or takes turns in `factorbench.steps`."""
 
-import contextlib
-import json
-import os
-import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from factorbench.conductor import failure, processes
+from factorbench.conductor import failure
 from factorbench.conductor.arm import WAKE_SECONDS, Arm, Arrived
+from factorbench.conductor.berth import Ending
 from factorbench.conductor.failure import ArmFailed
-from factorbench.conductor.processes import Launcher
-from factorbench.protocol import CONTROL_VARIABLE, EXIT_FILE, SOCKET_NAME, Hello, Ready
+from factorbench.protocol import Hello, Ready
 
 _OWN_EXIT_SECONDS = 5
 
 
 class Ended(Exception):
-    """The command has exited with status 0."""
+    """The command has exited with status 0 on every node."""
 
-    def __init__(self, seconds: float, cores: list[int] | None) -> None:
-        self.seconds, self.cores = seconds, cores
+    def __init__(self, endings: Sequence[Ending]) -> None:
+        self.endings, self.seconds = endings, max(each.seconds for each in endings)
+
+
+def _rendezvous(node: int, addresses: Sequence[str]) -> dict[str, str]:
+    """For `env://` with one process on each node, and for torchrun, which reads its options from `PET_` variables."""
+    host, _, port = addresses[0].rpartition(":")
+    shared = {"MASTER_ADDR": host, "MASTER_PORT": port, "NODE_RANK": str(node), "NNODES": str(len(addresses))}
+    alone = {"RANK": str(node), "LOCAL_RANK": "0", "WORLD_SIZE": str(len(addresses))}
+    return shared | alone | {f"PET_{name}": value for name, value in shared.items()}
 
 
 class CommandArm(Arm):
-    def _launch(self, launcher: Launcher, variables: Mapping[str, str], folder: Path) -> None:
+    _failed_node = 0
+
+    def _launch(self, addresses: list[str]) -> None:
         cell, command = self._cell, self._cell.definition.command
         assert command is not None
-        self._exit_file = folder / EXIT_FILE
-        arguments = command.filled({"seed": str(self._seed), "python": sys.executable, **cell.levels})
-        # A command's own launcher may pin its ranks, so it is pinned only when the design asks.
-        cores = [] if cell.levels["placement"] == "auto" else sorted({core for rank in cell.cores for core in rank})
+        given = {"seed": str(self._seed), "python": sys.executable, **cell.levels, "nodes": str(cell.nodes)}
         extra = {"FACTORBENCH_SEED": str(self._seed), "FACTORBENCH_DEVICES": str(cell.devices)}
-        extra["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-        if command.measure == "auto":
-            extra[CONTROL_VARIABLE] = str(folder / SOCKET_NAME)
-        request = processes.command(sys.executable, "supervisor", [arguments, command.folder, str(folder), cores])
-        self._processes.append(processes.spawn(request, {**variables, **extra}, self.log(0)))
+        for node, (berth, cores) in enumerate(zip(self.berths, self._cores_by_node(), strict=True)):
+            berth.start_command(
+                command.filled(given),
+                command.folder,
+                # A command's own launcher may pin its ranks, so it is pinned only when the design asks.
+                [] if cell.levels["placement"] == "auto" else cores,
+                extra | (_rendezvous(node, addresses) if addresses else {}),
+                command.measure == "auto",
+                str(self._output(node)),
+            )
+
+    def _output(self, node: int) -> Path:
+        return self._logs / (f"output.node{node}.log" if node else "output.log")
 
     def log(self, rank: int) -> Path:
-        return self._logs / "output.log"
+        return self._output(self._failed_node)
 
     def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
         """Raises `Ended` if the command never calls `factorbench.steps`."""
         deadline = time.monotonic() + self._left_seconds
         ready: dict[int, float] = {}
         while not ready or len(ready) < self.ranks:
-            if self._processes[0].poll() is not None:
+            if None not in self._statuses() or self._failures():
                 raise self._diagnose([])
             if time.monotonic() > deadline:
                 waiting = f", with {len(ready)} of {self.ranks} ranks in factorbench.steps" * bool(ready)
@@ -66,23 +77,26 @@ class CommandArm(Arm):
         self._left_seconds = deadline - time.monotonic()
         return max(ready.values()) - self._started
 
-    def _has_died(self, rank: int) -> bool:
-        return self._processes[0].poll() is not None
+    def _any_died(self, ranks: list[int]) -> bool:
+        return any(status is not None for status in self._statuses())
+
+    def _failures(self) -> list[int]:
+        """The nodes on which the command, or its supervisor, has failed."""
+        ended = [(node, berth.ending()) for node, berth in enumerate(self.berths) if berth.statuses() != [None]]
+        return [node for node, ending in ended if ending is None or ending.status]
 
     def _diagnose(self, arrived: Arrived) -> Exception:
         # A script whose loop has ended may still have a checkpoint to write.
-        processes.wait(self._processes, max(_OWN_EXIT_SECONDS, min(self._left_seconds, 300)))
-        if not self._exit_file.exists():
+        deadline = time.monotonic() + max(_OWN_EXIT_SECONDS, min(self._left_seconds, 300))
+        while None in self._statuses() and not self._failures() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if failures := self._failures():
+            self._failed_node = failures[0]
+            berth = self.berths[self._failed_node]
+            ending = berth.ending()
+            status = ending.status if ending else berth.statuses()[0] or 1
+            return failure.of_command(status, failure.tail(self.log(0)), berth.kernel_killed())
+        endings = [ending for berth in self.berths if (ending := berth.ending())]
+        if len(endings) < len(self.berths):
             return ArmFailed("the command left factorbench.steps, and has not exited")
-        ending = json.loads(self._exit_file.read_text())
-        if ending["status"] == 0:
-            return Ended(ending["seconds"], ending["cores"])
-        return failure.of_command(ending["status"], failure.tail(self.log(0)), failure.oom_kills() > self._oom_kills)
-
-    def stop(self) -> None:
-        for supervisor in self._processes:
-            if supervisor.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(supervisor.pid, signal.SIGTERM)
-        processes.wait(self._processes, 30)
-        super().stop()
+        return Ended(endings)

@@ -1,12 +1,11 @@
 """The environment of a rank, and the part of it that is recorded."""
 
-import sys
 from collections.abc import Mapping
 
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell
 from factorbench.design.factors.variable import SECRET, UNSET
-from factorbench.protocol import CONTROL_VARIABLE
+from factorbench.protocol import CONTROL_VARIABLE, LOOPBACK
 
 _BEAR_ON_SPEED = (
     *("NCCL_", "CUDA_", "CUDNN_", "CUBLAS_", "NVIDIA_TF32", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "PYTORCH_"),
@@ -17,7 +16,7 @@ _NOT_OURS = ("TF_VAR_", "TF_CLI_")
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG", CONTROL_VARIABLE)
 
 
-def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
+def given(cell: Cell, inherited: Mapping[str, str], node: int = 0) -> dict[str, str]:
     """Explicit values for all that matters. `UNSET` removes a variable."""
     threads = str(cell.threads)
     variables = {
@@ -27,7 +26,7 @@ def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
         "MKL_NUM_THREADS": UNSET,
         # A waiting arm must not spin.
         "OMP_WAIT_POLICY": "PASSIVE",
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in cell.gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in cell.gpus[cell.on_node(node)]),
     }
     if cell.definition.command:
         # The command's thread counts are its own, and `env.OMP_NUM_THREADS` sets them.
@@ -41,14 +40,18 @@ def given(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
             "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH",
         }
     elif not cell.definition.command:
-        variables["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        if cell.nodes == 1:
+            variables["GLOO_SOCKET_IFNAME"] = LOOPBACK
         # Inductor would otherwise compile a test program for each vector width, for 15 s in every launch.
         variables["TORCHINDUCTOR_VEC_ISA_OK"] = inherited.get("TORCHINDUCTOR_VEC_ISA_OK", "1")
     return variables | factors.variables(cell)
 
 
 def for_rank(cell: Cell, inherited: Mapping[str, str]) -> dict[str, str]:
-    explicit = given(cell, inherited)
+    return merged(inherited, given(cell, inherited))
+
+
+def merged(inherited: Mapping[str, str], explicit: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in inherited.items() if name not in explicit and name not in _LAUNCHERS}
     return kept | {name: value for name, value in explicit.items() if value != UNSET}
 

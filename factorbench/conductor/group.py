@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from factorbench.conductor import environment, pacing, quality, secrets
+from factorbench.conductor.berth import Site
 from factorbench.conductor.command_arm import Ended
 from factorbench.conductor.failure import ArmFailed
-from factorbench.conductor.processes import Launcher
 from factorbench.conductor.trial import LiveTrial
 from factorbench.design.factors.base import Cell
 from factorbench.design.plan import Entry, Group, Plan
@@ -42,7 +42,7 @@ class Context:
     """Cells that ran out of memory alone, whose failure therefore says nothing about their group."""
 
 
-def measure(group: Group, attempt: int, into: Path, context: Context, launcher: Launcher) -> Measured:
+def measure(group: Group, attempt: int, into: Path, context: Context, site: Site) -> Measured:
     """One attempt. If the arms do not fit together, its trials are `abandoned`, and the next attempt runs solo."""
     reason = context.crowded.get(group.name)
     schedule = "solo" if reason else group.schedule
@@ -58,7 +58,7 @@ def measure(group: Group, attempt: int, into: Path, context: Context, launcher: 
             stack.callback(trials[-1].stop)
         try:
             for together in [trials] if schedule == "turns" else [[trial] for trial in trials]:
-                _Session(together, context, launcher, random.Random(f"{group.seed} {group.name}")).run()
+                _Session(together, context, site, random.Random(f"{group.seed} {group.name}")).run()
         except _NoRoom as error:
             context.crowded[group.name] = f"its {len(trials)} arms did not fit in memory together: {error}"
             for record in measured.trials:
@@ -73,10 +73,8 @@ def measure(group: Group, attempt: int, into: Path, context: Context, launcher: 
 class _Session:
     """Arms that are alive together. One works at a time, and none is timed while another starts or exits."""
 
-    def __init__(
-        self, trials: Sequence[LiveTrial], context: Context, launcher: Launcher, shuffler: random.Random
-    ) -> None:
-        self._trials, self._context, self._launcher, self._shuffler = trials, context, launcher, shuffler
+    def __init__(self, trials: Sequence[LiveTrial], context: Context, site: Site, shuffler: random.Random) -> None:
+        self._trials, self._context, self._site, self._shuffler = trials, context, site, shuffler
         self._timing = context.plan.design.timing
 
     def run(self) -> None:
@@ -101,7 +99,7 @@ class _Session:
 
     def _warm_up(self) -> None:
         self._context.on_activity("starting")
-        processes = sum(trial.record.cell.devices for trial in self._trials)
+        processes = sum(trial.record.cell.devices // trial.record.cell.nodes for trial in self._trials)
         # A command may turn out to run to its end, and must then have had the machine to itself.
         is_command = self._trials[0].record.cell.definition.command is not None
         if not is_command and processes * _PROCESS_BYTES < psutil.virtual_memory().available / 2:
@@ -122,7 +120,7 @@ class _Session:
     def _start(self, trials: Sequence[LiveTrial]) -> None:
         for trial in trials:
             with self._guard(trial):
-                trial.start(self._launcher, self._context.inherited)
+                trial.start(self._site, self._context.inherited)
         for trial in trials:
             if trial in self._live():
                 with self._guard(trial):
@@ -176,6 +174,7 @@ def _record(group: Group, attempt: int, number: int, entry: Entry, context: Cont
         variables=environment.given(cell, context.inherited),
         inherited=environment.recorded(context.inherited),
         host=host.name,
+        allocation=host.allocation,
         driver=host.inventory.driver,
         versions={"factorbench": context.software.factorbench, **context.software.frameworks.get(cell.framework, {})},
         commit=context.software.commit,

@@ -2,14 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
-from factorbench.hardware.nvml import optional
-from factorbench.hardware.sensors import Sensors
-from factorbench.hardware.topology import Gpu
-from factorbench.hardware.usage import Usage
+from factorbench.conductor.berth import Berth, Values
 from factorbench.store.records import TelemetryRow
 
 _Values = dict[tuple[str, str], float]
@@ -30,10 +27,8 @@ class Readings:
 class Meter:
     """Gauges are recorded as they are read, and counters as their rate since the reading before."""
 
-    def __init__(self, gpus: Sequence[Gpu], pids: Callable[[], list[int]], with_children: bool) -> None:
-        opened = {f"gpu{gpu.index}": optional(partial(Sensors, gpu.uuid)) for gpu in gpus}
-        self._sensors = {device: sensors for device, sensors in opened.items() if sensors is not None}
-        self._devices, self._usage, self._pids, self._with_children = len(gpus), Usage(), pids, with_children
+    def __init__(self, gpus: int, berths: Sequence[Berth]) -> None:
+        self._devices, self._berths = gpus, berths
         self._samples: list[tuple[float, _Values, _Values]] = []
         self.arms_alive = 1
         """Each holds one process on a GPU. Process ids cannot tell whose is whose, since containers renumber them."""
@@ -47,16 +42,16 @@ class Meter:
 
     def _read(self, gauges: bool) -> None:
         at = time.monotonic()
-        cpu_seconds, resident = self._usage.read(self._pids(), self._with_children)
-        counted = {("host", "cpu_seconds"): cpu_seconds}
-        gauged: _Values = {("host", "host_memory_bytes"): resident} if resident else {}
-        for device, sensors in self._sensors.items():
-            counted |= {(device, name): value for name, value in sensors.counters().items()}
-        for device, sensors in self._sensors.items() if gauges else ():
-            read = sensors.gauges()
-            if "processes" in read:
-                read["other_processes"] = max(0, read.pop("processes") - self.arms_alive)
-            gauged |= {(device, name): value for name, value in read.items()}
+        if len(self._berths) == 1:
+            found = [self._berths[0].read(gauges)]
+        else:
+            # Gauges take a third of a second on a node of eight GPUs, so the nodes are read at once.
+            with ThreadPoolExecutor(len(self._berths)) as pool:
+                found = list(pool.map(lambda berth: berth.read(gauges), self._berths))
+        counted, gauged = (_summed(each[part] for each in found) for part in (0, 1))
+        for device, name in list(gauged):
+            if name == "processes":
+                gauged[device, "other_processes"] = max(0, gauged.pop((device, name)) - self.arms_alive)
         self._samples.append((at, counted, gauged))
 
     def end(self, trial: str, turn: int, lead_in_seconds: float) -> Readings:
@@ -83,3 +78,11 @@ class Meter:
 def _growth(before: _Values, after: _Values) -> _Values:
     """A counter that has gone back was reset, and says nothing."""
     return {key: value - before[key] for key, value in after.items() if key in before and value >= before[key]}
+
+
+def _summed(nodes: Iterable[Values]) -> _Values:
+    """`host` stands for all of an arm's processes, wherever they run."""
+    total: _Values = {}
+    for device, name, value in (each for node in nodes for each in node):
+        total[device, name] = total.get((device, name), 0) + value
+    return total

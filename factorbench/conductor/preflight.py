@@ -63,13 +63,16 @@ def roofs(plan: Plan, inherited: Mapping[str, str]) -> Roofs | None:
 
 def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str, str]:
     platform = plan.design.platform
-    cell = max((each.cell for each in plan.entries if each.cell.framework == framework), key=lambda each: each.devices)
+    cell = max(
+        (each.cell for each in plan.entries if each.cell.framework == framework),
+        key=lambda each: each.devices // each.nodes,
+    )
     # A fault in the design's own variables belongs to the cells that set them.
     cell = dataclasses.replace(cell, levels={"devices": cell.levels["devices"]})
     answer, tail = ask(
         plan.host.interpreters[framework], "probe", [framework, platform], environment.for_rank(cell, inherited)
     )
-    if answer is not None and answer["gpus"] == len(cell.gpus):
+    if answer is not None and answer["gpus"] == len(cell.gpus) // cell.nodes:
         versions: dict[str, str] = answer["versions"]
         return versions
     if platform == "cpu":
@@ -78,7 +81,7 @@ def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str
         "`make setup CUDA=12.6`" if (cell.gpus[0].capability or (9, 0)) < (7, 5) else "`make setup CUDA=13` (or 12.6)"
     )
     raise RunFailed(
-        f"{framework} cannot compute on the {len(cell.gpus)} {cell.gpus[0].name} that NVML shows "
+        f"{framework} cannot compute on the {len(cell.gpus) // cell.nodes} {cell.gpus[0].name} that NVML shows "
         f"(driver {plan.host.inventory.driver}):\n{tail}\n"
         f"{mend} installs builds for them; --platform cpu runs the CPU analogue instead."
     )

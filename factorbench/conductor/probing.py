@@ -1,12 +1,12 @@
 """`doctor --probe`: a few launches of short measurements, under the host's own settings."""
 
-import sys
 from collections.abc import Mapping
 
-from factorbench.conductor import preflight
+from factorbench.conductor import claims, preflight
 from factorbench.errors import RunFailed
 from factorbench.hardware import selection
 from factorbench.hardware.host import Host
+from factorbench.protocol import LOOPBACK
 
 LAUNCHES = 4
 
@@ -16,15 +16,16 @@ def probe(host: Host, inherited: Mapping[str, str]) -> dict[str, list[float]]:
     if "torch" not in host.interpreters:
         raise RunFailed("--probe needs torch; `make setup` or the package's [torch] extra adds it")
     gpus = selection.visible(host.inventory.gpus, inherited)
-    variables = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", **inherited}
+    variables = {"GLOO_SOCKET_IFNAME": LOOPBACK, **inherited}
     variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
     rates: dict[str, list[float]] = {}
-    for _ in range(LAUNCHES):
-        answer, tail = preflight.ask(
-            host.interpreters["torch"], "host_probe", [f"gpu{gpu.index}" for gpu in gpus], variables
-        )
-        if answer is None:
-            raise RunFailed(f"the probe failed:\n{tail}")
-        for part, rate in answer.items():
-            rates.setdefault(part, []).append(rate)
+    with claims.held(gpus, (processor for core in host.cores for processor in core)):
+        for _ in range(LAUNCHES):
+            answer, tail = preflight.ask(
+                host.interpreters["torch"], "host_probe", [f"gpu{gpu.index}" for gpu in gpus], variables
+            )
+            if answer is None:
+                raise RunFailed(f"the probe failed:\n{tail}")
+            for part, rate in answer.items():
+                rates.setdefault(part, []).append(rate)
     return rates

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from factorbench.conductor import command_output, failure
 from factorbench.conductor.arm import Arm
+from factorbench.conductor.berth import Site
 from factorbench.conductor.command_arm import CommandArm, Ended
 from factorbench.conductor.failure import ArmFailed
 from factorbench.conductor.meter import Meter
-from factorbench.conductor.processes import Launcher
 from factorbench.protocol import Communication, Observed, Turn, TurnDone, Work
 from factorbench.store import evidence
 from factorbench.store.records import Measured, StepRow, Trial, TurnRow
@@ -29,18 +29,19 @@ class LiveTrial:
         self._arm = (CommandArm if record.cell.definition.command else Arm)(
             record.cell, record.seed, logs, timeout_seconds
         )
-        self._meter = Meter(record.cell.gpus, lambda: self._arm.pids, record.cell.definition.command is not None)
+        self._meter = Meter(len(record.cell.gpus), self._arm.berths)
         self._turns = 0
         self.started = False
         self._started_at = 0.0
         self.step_seconds = 0.0
         """As the warm-up found it."""
 
-    def start(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
+    def start(self, site: Site, inherited: Mapping[str, str]) -> None:
         self.started = True
+        self._arm.open(site, inherited)
         self._started_at = time.time()
         self._meter.begin()
-        self._arm.start(launcher, inherited)
+        self._arm.start()
 
     def wait_ready(self) -> None:
         self.record.setup_seconds = self._arm.wait_ready(self._meter.sample)
@@ -138,7 +139,7 @@ class LiveTrial:
             self._measured.telemetry += readings.rows
         elif not self._turns:
             raise ArmFailed("its loop ended before its first timed turn; give it more steps, or shorten `timing`")
-        self._close((Observed(replicas=self._arm.ranks, parameters=0, gradient_bytes=0, cores=ending.cores),))
+        self._close(tuple(Observed(self._arm.ranks, 0, 0, cores=each.cores, host=each.host) for each in ending.endings))
 
     def finish(self) -> None:
         self._close(tuple(self._arm.finish()))

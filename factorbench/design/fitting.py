@@ -1,7 +1,7 @@
 """Which form of a design runs on this host, and on which GPUs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from factorbench.design.model import Design
 from factorbench.design.parse import DesignFile
@@ -17,6 +17,8 @@ class Fit:
     gpus: tuple[Gpu, ...]
     notes: tuple[str, ...]
     """What differs from the design as written, the weightiest first."""
+    other_gpus: tuple[tuple[Gpu, ...], ...] = ()
+    """Those of each further node."""
 
 
 def fit(file: DesignFile, host: Host, environment: Mapping[str, str], platform: str | None = None) -> Fit:
@@ -29,9 +31,13 @@ def fit(file: DesignFile, host: Host, environment: Mapping[str, str], platform: 
 
     design = file.forms["cuda"]
     allowed = selection.visible(host.inventory.gpus, environment)
-    gpus = selection.choose(allowed, host.inventory.links, design.most_devices)
+    gpus = selection.choose(allowed, host.inventory.links, design.most_devices_on_a_node)
     if allowed and not gpus:
         raise RunFailed("every visible GPU is split by MIG; give whole GPUs, or pass --platform cpu")
+    if design.most_nodes != 1 and gpus:
+        # Cells that do not fit are skipped one by one: fewer GPUs would change what `nodes` means.
+        others = tuple(_alike(node, gpus, host) for node in host.others)
+        return replace(_on_gpus(design, tuple(gpus), host), other_gpus=others)
     needed = min(2, design.most_devices)
     if "devices" in design.factors:
         needed = max(needed, min(map(int, design.factors["devices"])))
@@ -44,13 +50,25 @@ def fit(file: DesignFile, host: Host, environment: Mapping[str, str], platform: 
     return Fit(file.forms["cpu"], (), (_rehearsal(f"The CUDA form needs {shortage}, so this is the CPU analogue"),))
 
 
+def _alike(node: Host, gpus: Sequence[Gpu], first: Host) -> tuple[Gpu, ...]:
+    """A further node's inventory holds only the GPUs that the job may use."""
+    same = [gpu for gpu in node.inventory.gpus if gpu.name == gpus[0].name]
+    if len(chosen := selection.choose(same, node.inventory.links, len(gpus))) < len(gpus):
+        fault = f" ({node.inventory.fault})" if node.inventory.fault else ""
+        raise RunFailed(
+            f"{first.name} gives {len(gpus)} {gpus[0].name} and {node.name} gives {len(chosen)}{fault}; "
+            "ask for nodes that are alike, with --gpus-per-node and --constraint"
+        )
+    return tuple(chosen)
+
+
 def _rehearsal(start: str) -> str:
     return f"{start}: real training, but it says nothing about GPUs or NVLink."
 
 
 def _on_gpus(design: Design, gpus: tuple[Gpu, ...], host: Host) -> Fit:
     notes = []
-    if "devices" in design.fixed and len(gpus) < design.most_devices:
+    if design.most_nodes == 1 and "devices" in design.fixed and len(gpus) < design.most_devices:
         notes.append(f"The design asks for {design.most_devices} GPUs; it runs on the {len(gpus)} that are visible.")
         design = design.model_copy(update={"fixed": design.fixed | {"devices": str(len(gpus))}})
     links = topology.between([gpu.index for gpu in gpus], host.inventory.links)

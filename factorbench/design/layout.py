@@ -1,9 +1,10 @@
-"""Lays a workload's levels on this host's GPUs and cores."""
+"""Lays a workload's levels on the GPUs and cores of this host, or of a job's nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from factorbench.design import factors
-from factorbench.design.factors import compiler, placement
+from factorbench.design.factors import compiler, nodes, placement
 from factorbench.design.factors.base import Cell
 from factorbench.design.model import Design, Workload
 from factorbench.hardware import cores, topology
@@ -11,33 +12,45 @@ from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 
 _MOST_CPU_THREADS, _MOST_CORES_FOR_A_GPU = 4, 8
+_FROM_OUTSIDE = ("devices", "nodes", "interconnect", "placement")
 
 
 class Layout:
     """Every rank of every cell gets the same number of threads and cores, so that neither confounds a factor."""
 
-    def __init__(self, design: Design, gpus: tuple[Gpu, ...], host: Host) -> None:
+    def __init__(self, design: Design, gpus: Sequence[tuple[Gpu, ...]], host: Host) -> None:
+        """`gpus` are those of each node."""
         self._design, self._gpus, self._host = design, gpus, host
         if design.platform == "cuda":
-            self.threads = design.threads or 1
-            pools = [[placement.pool(level, gpu, host.cores) for gpu in gpus] for level in design.levels("placement")]
+            self.threads, self._room = design.threads or 1, min(map(len, gpus))
+            pools = [
+                [placement.pool(level, gpu, node.cores) for gpu in own]
+                for level in design.levels("placement")
+                for own, node in zip(gpus, host.nodes, strict=True)
+            ]
             widths = [cores.widest(each) for each in pools if all(each)]
             self._width = min([max(_MOST_CORES_FOR_A_GPU, self.threads), *widths])
             return
-        processors = sum(map(len, host.cores))
-        ranks = max((count for count in map(int, design.levels("devices")) if count <= processors), default=1)
-        usable = int(min(len(host.cores), host.cpu_quota or processors))
+        processors = min(sum(map(len, node.cores)) for node in host.nodes)
+        self._room = processors // (design.threads or 1)
+        counts = [
+            int(devices) // nodes.count(level, int(devices), self._room)
+            for devices in design.levels("devices")
+            for level in design.levels("nodes") or ("1",)
+        ]
+        ranks = max((count for count in counts if 0 < count <= processors), default=1)
+        usable = int(min(min(len(node.cores), node.cpu_quota or processors) for node in host.nodes))
         self.threads = design.threads or max(1, min(_MOST_CPU_THREADS, usable // ranks))
         # A design that varies the thread count gives every cell room for its largest.
         asked = [int(level) for level in design.levels("env.OMP_NUM_THREADS") if level.isdecimal()]
         self._width = max([self.threads, *asked])
-        self._pool = cores.at_least(ranks * self._width, host.cores)
+        self._pools = [cores.at_least(ranks * self._width, node.cores) for node in host.nodes]
 
     def cell(self, workload: Workload, levels: Mapping[str, str]) -> Cell:
         devices, spec, batch = int(levels["devices"]), workload.spec, 1
         if workload.command:
             # A fixed level that no placeholder names is meant for the other workloads.
-            reach = {*self._design.factors, *workload.command.placeholders, "devices", "interconnect", "placement"}
+            reach = {*self._design.factors, *workload.command.placeholders, *_FROM_OUTSIDE}
             levels = {name: level for name, level in levels.items() if name in reach or name.startswith("env.")}
         else:
             whole = int(levels.get("batch") or workload.batch or spec.batch[levels["size"]])
@@ -47,20 +60,31 @@ class Layout:
                 "compiler": compiler.in_framework(levels["compiler"], workload.framework),
                 "batch": str(whole),
             }
-        gpus = self._gpus[:devices]
-        if self._design.platform == "cuda":
-            pools = [placement.pool(levels["placement"], gpu, self._host.cores) for gpu in gpus]
-        else:
-            pools = [self._pool] * min(devices, len(self._pool))
-        return Cell(
+        spread = nodes.count(levels.get("nodes", "1"), devices, self._room)
+        cell = Cell(
             definition=workload,
             platform=self._design.platform,
             levels=levels if workload.command else self._known(levels),
             batch=batch,
             threads=self.threads,
-            cores=cores.allot(pools, self._width),
-            gpus=gpus,
-            links=topology.between([gpu.index for gpu in gpus], self._host.inventory.links),
+            nodes=spread,
+        )
+        for node in range(min(spread, len(self._host.nodes))):
+            cell = self._with_share(cell, node)
+        return cell
+
+    def _with_share(self, cell: Cell, node: int) -> Cell:
+        host, devices = self._host.nodes[node], cell.devices // cell.nodes
+        gpus = self._gpus[node][:devices] if cell.platform == "cuda" else ()
+        if cell.platform == "cuda":
+            pools = [placement.pool(cell.levels["placement"], gpu, host.cores) for gpu in gpus]
+        else:
+            pools = [self._pools[node]] * min(devices, len(self._pools[node]))
+        return replace(
+            cell,
+            cores=cell.cores + cores.allot(pools, self._width),
+            gpus=cell.gpus + gpus,
+            links=cell.links + topology.between([gpu.index for gpu in gpus], host.inventory.links),
         )
 
     def _known(self, levels: Mapping[str, str]) -> dict[str, str]:
@@ -69,7 +93,8 @@ class Layout:
 
     def obstacle(self, cell: Cell) -> str | None:
         """Why `cell` cannot run here."""
-        for name in cell.levels:
+        # Too few nodes would otherwise show as too few devices.
+        for name in sorted(cell.levels, key=lambda name: name != "nodes"):
             if not cell.definition.command and not _is_built_in(name):
                 return f"the factor {name} reaches commands only"
             if reason := factors.of(cell, name).obstacle(cell, self._host):

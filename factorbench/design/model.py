@@ -131,3 +131,14 @@ class Design(_Frozen):
     @property
     def most_devices(self) -> int:
         return max(map(int, self.levels("devices")))
+
+    @property
+    def most_nodes(self) -> int | None:
+        """None where `auto` leaves it to the allocation."""
+        levels = self.levels("nodes") or ("1",)
+        return max(map(int, levels)) if all(map(str.isdecimal, levels)) else None
+
+    @property
+    def most_devices_on_a_node(self) -> int:
+        nodes = [int(level) if level.isdecimal() else 1 for level in self.levels("nodes") or ("1",)]
+        return max(1, self.most_devices // min(nodes))

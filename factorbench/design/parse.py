@@ -15,7 +15,7 @@ from factorbench.errors import BadInput, unknown
 from factorbench.readers.text import encoding_of
 
 _LARGEST_BYTES = 1 << 18
-_GIVEN_TO_COMMANDS = ("seed", "python", "devices")
+_GIVEN_TO_COMMANDS = ("seed", "python", "devices", "nodes")
 
 
 def platform_of(text: str) -> str:
@@ -194,7 +194,7 @@ def _own_factors(listed: tuple[Workload, ...], nodes: Mapping[str, Node], at: No
     for name in sorted(named - nodes.keys() - set(_GIVEN_TO_COMMANDS)):
         cause = unknown("placeholder", name, [*nodes, *_GIVEN_TO_COMMANDS])
         raise at.error(f"{cause} (a factor's name fills it; write {{{{{name}}}}} for the text itself)")
-    own = {name for name in named & nodes.keys() if name != "devices" and not name.startswith("env.")}
+    own = {name for name in named & nodes.keys() if name not in ("devices", "nodes") and not name.startswith("env.")}
     return own if all(workload.command for workload in listed) else own - factors.BUILT_IN.keys()
 
 
@@ -215,11 +215,12 @@ def _levels(name: str, node: Node, own: Collection[str]) -> tuple[str, ...]:
 
 
 def _fixed(levels: Mapping[str, tuple[str, ...]], platform: str, only_commands: bool) -> dict[str, str]:
+    shared_by_all = math.lcm(*(int(level) for level in levels.get("nodes", ()) if level.isdecimal()))
     defaults = {
         "interconnect": "inherited",
         "precision": "fp32",
         "compiler": "none",
-        "devices": "2" if "interconnect" in levels else "1",
+        "devices": str(max(shared_by_all, 2 if "interconnect" in levels else 1)),
         "size": "full" if platform == "cuda" else "small",
         "placement": "auto",
     }

@@ -5,7 +5,7 @@ import os
 import random
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +18,7 @@ from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 
 Role = Literal["main", "twin", "one_device", "all_reduce"]
+_CHECK = "-check"
 _TRANSPORTS = {"nvls": "p2p", "inherited": None}
 """Levels that an all-reduce need not tell apart share an entry."""
 
@@ -96,9 +97,15 @@ class Plan:
                 shuffler.shuffle(entries)
                 reason = "a check on the turns" if check else reason if self.design.schedule == "turns" else None
                 schedule = "solo" if reason else self.design.schedule
-                groups.append(Group(block, name + "-check" * check, tuple(entries), schedule, seed, check, reason))
+                groups.append(Group(block, name + _CHECK * check, tuple(entries), schedule, seed, check, reason))
         shuffler.shuffle(groups)
         return groups
+
+
+def check_names(design: Design, groups: Collection[str]) -> list[str]:
+    """Of the groups in a block that runs solo as a check, given those of the other blocks."""
+    names = (_folder_name(workload) for workload in design.workloads if not _why_solo(workload))
+    return [name + _CHECK for name in names if name in groups]
 
 
 def _why_solo(workload: Workload) -> str | None:
@@ -120,7 +127,7 @@ def _check(workload: Workload) -> None:
 
 
 def make(fit: Fit, host: Host) -> Plan:
-    design, layout = fit.design, Layout(fit.design, fit.gpus, host)
+    design, layout = fit.design, Layout(fit.design, (fit.gpus, *fit.other_gpus), host)
     groups: dict[str, tuple[Entry, ...]] = {}
     skipped: list[Skipped] = []
     for workload in design.workloads:
@@ -161,7 +168,7 @@ def _interconnect_controls(carrier: Workload, cells: list[Cell], layout: Layout)
         return {}
     first, second, *_ = by_transport.values()
     pair = [{**first.levels, "interconnect": cell.levels["interconnect"]} for cell in (first, second)]
-    alone = {"devices": "1", "batch": str(first.batch)}
+    alone = {"devices": "1", "batch": str(first.batch)} | ({"nodes": "1"} if "nodes" in first.levels else {})
     bare = {"precision": "fp32", "compiler": "none", "batch": "", "parallelism": "data"}
     controls = {
         "control_one_device": tuple(Entry(layout.cell(carrier, each | alone), "one_device") for each in pair),

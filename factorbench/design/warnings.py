@@ -52,8 +52,10 @@ def _of_design(plan: Plan) -> Iterator[str]:
         yield "one block gives no interval"
     for workload in design.workloads:
         for name in design.factors if workload.command else ():
-            outside = name.startswith("env.") or (
-                design.platform == "cuda" and name in ("devices", "interconnect", "placement")
+            outside = (
+                name.startswith("env.")
+                or name == "nodes"
+                or (design.platform == "cuda" and name in ("devices", "interconnect", "placement"))
             )
             if workload.command and not outside and name not in workload.command.placeholders:
                 yield f"{workload.name} has no {{{name}}}, so {name} reaches it only as FACTORBENCH_{name.upper()}"
@@ -62,11 +64,24 @@ def _of_design(plan: Plan) -> Iterator[str]:
 
 
 def _of_host(plan: Plan) -> Iterator[str]:
+    for node in plan.host.others:
+        for what, own, first in (
+            ("CPU", node.cpu, plan.host.cpu),
+            ("driver", node.inventory.driver, plan.host.inventory.driver),
+        ):
+            if own != first:
+                yield f"the nodes differ: {node.name}'s {what} is {own}, and {plan.host.name}'s is {first}"
+        used = {gpu for entry in plan.entries for gpu in entry.cell.gpus}
+        yield from (
+            f"GPU {gpu.index} of {node.name} is in use by another program"
+            for gpu in node.inventory.gpus
+            if gpu.busy and gpu in used
+        )
     for gpu in plan.gpus:
         if gpu.busy:
             yield f"GPU {gpu.index} is in use by another program, and too few others are idle"
         if gpu.near_cores and not any(core[0] in gpu.near_cores for core in plan.host.cores):
             yield f"none of this job's cores lie near GPU {gpu.index}"
-    needed = max((entry.cell.devices * entry.cell.threads for entry in plan.entries), default=0)
+    needed = max((entry.cell.devices // entry.cell.nodes * entry.cell.threads for entry in plan.entries), default=0)
     if plan.host.cpu_quota and plan.host.cpu_quota < needed:
         yield f"this container may use {plan.host.cpu_quota:g} cores' time, and {needed} threads will be throttled"

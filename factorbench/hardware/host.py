@@ -32,6 +32,14 @@ class Host:
     has_compiler: bool = True
     """Whether there is a C++ compiler, which inductor needs."""
     namespace_obstacle: Callable[[], str | None] = namespaces.obstacle
+    others: tuple["Host", ...] = ()
+    """The other nodes of a multi-node run."""
+    allocation: str | None = None
+    """Under a batch system's launcher, the job and how often it has started again: `1234.0`."""
+
+    @property
+    def nodes(self) -> tuple["Host", ...]:
+        return (self, *self.others)
 
 
 def this_host() -> Host:

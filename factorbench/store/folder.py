@@ -1,5 +1,6 @@
 """Reads a run folder's records, and decides which attempt at each group counts."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from factorbench.errors import BadInput
-from factorbench.store.records import FORMAT, GROUPS, RUN_FILE, TABLES, TRIALS_FILE, RunRecord, Trial
+from factorbench.store.records import FORMAT, GROUPS, RUN_FILE, SPARE_RUN_FILE, TABLES, TRIALS_FILE, RunRecord, Trial
 
 PARTIAL = ".partial"
 
@@ -39,7 +40,20 @@ class Attempt:
 
 
 def read_record(folder: Path) -> RunRecord:
-    path = folder / RUN_FILE
+    return _read_record(record_file(folder))
+
+
+def record_file(folder: Path) -> Path:
+    """The record, or its spare copy where the record is no longer JSON."""
+    for name in (RUN_FILE, SPARE_RUN_FILE):
+        with contextlib.suppress(OSError, ValueError):
+            json.loads((folder / name).read_bytes())
+            return folder / name
+    return folder / RUN_FILE
+
+
+def _read_record(path: Path) -> RunRecord:
+    folder = path.parent
     if not path.is_file():
         raise BadInput(f"{folder}: " + (f"not a run folder: no {RUN_FILE}" if folder.exists() else "no such folder"))
     try:
@@ -56,6 +70,8 @@ def read_record(folder: Path) -> RunRecord:
 def read_attempts(folder: Path) -> tuple[list[Attempt], list[str]]:
     """The committed attempts, and a warning for each that is damaged."""
     attempts, damaged = [], []
+    if record_file(folder).name == SPARE_RUN_FILE:
+        damaged.append(f"{RUN_FILE} is damaged, and its copy {SPARE_RUN_FILE} is read in its place")
     for each in committed(folder):
         try:
             attempts.append(_read_attempt(each))
@@ -96,9 +112,19 @@ def _cause(error: Exception) -> str:
 
 
 def counted(attempts: Iterable[Attempt]) -> dict[tuple[int, str], Attempt]:
-    """For each block's group, the earliest attempt with the most sound trials. Times play no part in the choice."""
-    chosen: dict[tuple[int, str], Attempt] = {}
+    """For each block's group, the earliest attempt with the most sound trials. Times play no part in the choice.
+
+    A block is never pieced together from several allocations: the one that holds the most of it counts.
+    """
+    blocks: dict[tuple[int, bool], dict[str | None, dict[tuple[int, str], Attempt]]] = {}
     for attempt in sorted(attempts, key=lambda each: (-each.sound, each.trials[0].attempt)):
         if not attempt.abandoned:
-            chosen.setdefault(attempt.key, attempt)
-    return chosen
+            first = attempt.trials[0]
+            allocations = blocks.setdefault((first.block, first.check), {})
+            allocations.setdefault(first.allocation, {}).setdefault(attempt.key, attempt)
+
+    def merit(groups: dict[tuple[int, str], Attempt]) -> tuple[int, int, int]:
+        own = groups.values()
+        return len(own), sum(each.sound for each in own), -sum(each.trials[0].attempt for each in own)
+
+    return {key: each for block in blocks.values() for key, each in max(block.values(), key=merit).items()}

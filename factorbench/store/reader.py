@@ -45,6 +45,7 @@ _COPIED = (
         "warm_up_seconds",
         "seed",
         "host",
+        "allocation",
         "driver",
         "commit",
         "started",

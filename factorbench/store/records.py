@@ -13,6 +13,8 @@ from factorbench.protocol import Communication, Observed, Work
 
 FORMAT = 1
 RUN_FILE, DESIGN_FILE, GROUPS, TRIALS_FILE = "run.json", "design.yaml", "groups", "trials.json"
+SPARE_RUN_FILE = "run.spare.json"
+"""A copy. Without its record a run could be neither read nor resumed."""
 
 
 class Machine(BaseModel):
@@ -24,6 +26,9 @@ class Machine(BaseModel):
     driver: str | None = None
     gpus: tuple[Gpu, ...] = ()
     links: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
+    """The names of the further nodes, in every allocation so far. The other fields describe the first node."""
+    nodes: int = 1
 
 
 class Software(BaseModel):
@@ -89,6 +94,8 @@ class Trial(BaseModel):
     inherited: dict[str, str] = {}
     """Those in the conductor's environment that bear on speed, whether or not `variables` overrode them."""
     host: str
+    allocation: str | None = None
+    """The batch system's job, and how often it had started again. All that counts of a block shares one."""
     driver: str | None = None
     versions: dict[str, str] = {}
     commit: str | None = None

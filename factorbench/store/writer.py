@@ -14,7 +14,16 @@ from pathlib import Path
 from factorbench.errors import BadInput
 from factorbench.store import folder
 from factorbench.store.folder import PARTIAL
-from factorbench.store.records import DESIGN_FILE, GROUPS, RUN_FILE, TABLES, TRIALS_FILE, Measured, RunRecord
+from factorbench.store.records import (
+    DESIGN_FILE,
+    GROUPS,
+    RUN_FILE,
+    SPARE_RUN_FILE,
+    TABLES,
+    TRIALS_FILE,
+    Measured,
+    RunRecord,
+)
 
 _LOCK_FILE = ".lock"
 SMOKE = "smoke"
@@ -50,8 +59,10 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write_record(path: Path, record: RunRecord, design_text: str) -> None:
-    _replace(path / RUN_FILE, record.model_dump_json(indent=1) + "\n")
-    if not (path / DESIGN_FILE).exists():
+    for name in (RUN_FILE, SPARE_RUN_FILE):
+        _replace(path / name, record.model_dump_json(indent=1) + "\n")
+    # The design stays as it was first written, unless it is missing or cut.
+    if not (path / DESIGN_FILE).exists() or design_text.encode().startswith((path / DESIGN_FILE).read_bytes()):
         _replace(path / DESIGN_FILE, design_text)
 
 

@@ -1,13 +1,11 @@
 """One launch of `doctor --probe`."""
 
 import json
-import os
 
-from factorbench.protocol import PROBE_MARK
+from factorbench.worker import system
 
 
 def main(request_json: str) -> None:
     from factorbench.worker.torch_backend import parts
 
-    print("\n" + PROBE_MARK + json.dumps(parts.measure(json.loads(request_json))), flush=True)
-    os._exit(0)
+    system.answer(parts.measure(json.loads(request_json)))

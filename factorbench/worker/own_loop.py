@@ -72,7 +72,7 @@ class _Session:
         except EOFError:
             raise SystemExit("factorbench has stopped") from None
         if not isinstance(request, Turn):
-            self._channel.send(Observed(self._ranks, parameters=0, gradient_bytes=0, cores=system.pinned_cores()))
+            self._channel.send(Observed(self._ranks, 0, 0, cores=system.pinned_cores(), host=socket.gethostname()))
             raise SystemExit(0)
         self._turn, self._lead_in_left = request, request.lead_in_steps
         self._step_seconds, self._units, self._lead_in_seconds, self._waited_seconds = [], 0, 0.0, 0.0

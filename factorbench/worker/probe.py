@@ -1,18 +1,16 @@
 """The quick check before the first block: can this framework compute on the devices, and which version is it?"""
 
 import json
-import os
 import platform
 from importlib import import_module
 
 import numpy as np
 
-from factorbench.protocol import PROBE_MARK
+from factorbench.worker import system
 
 
 def main(request_json: str) -> None:
     framework, on = json.loads(request_json)
     versions, devices = import_module(f"factorbench.worker.{framework}_backend").probe(on)
     versions = {"python": platform.python_version(), "numpy": np.__version__, **versions}
-    print("\n" + PROBE_MARK + json.dumps({"versions": versions, "gpus": devices}), flush=True)
-    os._exit(0)
+    system.answer({"versions": versions, "gpus": devices})

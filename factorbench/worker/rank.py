@@ -69,5 +69,5 @@ def _serve(job: Job, channel: Channel) -> None:
             channel.send(
                 stepper.profile(request.with_work) if isinstance(request, Profile) else Evaluated(stepper.evaluate())
             )
-    channel.send(dataclasses.replace(stepper.observe(), cores=system.pinned_cores()))
+    channel.send(dataclasses.replace(stepper.observe(), cores=system.pinned_cores(), host=socket.gethostname()))
     stepper.close()

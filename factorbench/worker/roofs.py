@@ -1,9 +1,7 @@
 """The job that measures a device's roofs before a profiled run."""
 
 import json
-import os
 
-from factorbench.protocol import PROBE_MARK
 from factorbench.worker import system
 
 
@@ -12,5 +10,4 @@ def main(request_json: str) -> None:
     system.pin(cores)
     from factorbench.worker import torch_backend
 
-    print("\n" + PROBE_MARK + json.dumps(torch_backend.measure_roofs(platform, precisions)), flush=True)
-    os._exit(0)
+    system.answer(torch_backend.measure_roofs(platform, precisions))

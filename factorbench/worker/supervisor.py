@@ -8,6 +8,7 @@ import ctypes
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -54,7 +55,6 @@ def main(request_json: str) -> None:
         status = 127
     seconds = time.perf_counter() - begun
     _end_descendants()
-    Path(scratch, EXIT_FILE).write_text(
-        json.dumps({"status": status, "seconds": seconds, "cores": system.pinned_cores()})
-    )
+    ending = {"status": status, "seconds": seconds, "cores": system.pinned_cores(), "host": socket.gethostname()}
+    Path(scratch, EXIT_FILE).write_text(json.dumps(ending))
     os._exit(0)

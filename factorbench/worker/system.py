@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import socket
@@ -11,6 +12,9 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
+from typing import NoReturn
+
+from factorbench.protocol import PROBE_MARK
 
 _PR_SET_PDEATHSIG = 1
 _TCP_INFO_BYTES_RECEIVED = 128
@@ -76,3 +80,9 @@ def tcp_bytes_received() -> int | None:
                     return None
                 total += struct.unpack_from("Q", info, _TCP_INFO_BYTES_RECEIVED)[0]
     return total
+
+
+def answer(value: object) -> NoReturn:
+    """End a short job by printing what the conductor asked, without waiting for a framework's exit handlers."""
+    print("\n" + PROBE_MARK + json.dumps(value), flush=True)
+    os._exit(0)

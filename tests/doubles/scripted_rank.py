@@ -59,6 +59,7 @@ def serve(job):
     via = script.get("via", transport()) if job.devices > 1 else None
     if via and job.platform == "cuda":
         line = f"node:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via {via}\n"
+        line += "node:1:2 [0] NCCL INFO Channel 00/0 : 1[1] -> 2[0] [send] via NET/IB/0\n" * bool(job.addresses)
         Path(os.environ["NCCL_DEBUG_FILE"].replace("%p", str(os.getpid()))).write_text(line)
     channel.send(protocol.Ready(time.time()))
 
@@ -90,6 +91,7 @@ def serve(job):
             multiply_adds={TYPES.get(job.precision, "float32"): 1},
             tf32={"matmul": job.precision == "tf32"},
             compiled_graphs=int(job.compiler != "none"),
+            host=socket.gethostname(),
         )
     )
 

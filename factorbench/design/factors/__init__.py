@@ -5,6 +5,7 @@ import re
 from factorbench.design.factors.base import Cell, Evidence, Factor, Seen
 from factorbench.design.factors.compiler import Compiler
 from factorbench.design.factors.interconnect import Interconnect
+from factorbench.design.factors.nodes import Nodes
 from factorbench.design.factors.own import Own
 from factorbench.design.factors.parallelism import Parallelism
 from factorbench.design.factors.placement import Placement
@@ -21,6 +22,7 @@ BUILT_IN: dict[str, Factor] = {
         Interconnect(),
         Precision(),
         Compiler(),
+        Nodes(),
         Devices(),
         Batch(),
         Size(),
@@ -47,7 +49,7 @@ def named(name: str) -> Factor:
 def of(cell: Cell, name: str) -> Factor:
     """The factor as it acts on this cell. To a command, those that only a backend can carry out are the user's own."""
     command = cell.definition.command
-    if command is None or name == "devices" or name.startswith("env."):
+    if command is None or name in ("devices", "nodes") or name.startswith("env."):
         return named(name)
     from_outside = name == "placement" or (
         name == "interconnect" and (cell.platform == "cuda" or cell.levels[name] == "inherited")

@@ -33,6 +33,12 @@ class Cell:
     """The logical processors of each device's rank."""
     gpus: tuple[Gpu, ...] = ()
     links: tuple[str, ...] = ()
+    """Of the pairs that share a node."""
+    nodes: int = 1
+    """`cores` and `gpus` hold an equal share for each, in order."""
+
+    def on_node(self, node: int) -> slice:
+        return slice(node * self.devices // self.nodes, (node + 1) * self.devices // self.nodes)
 
     @property
     def workload(self) -> str:

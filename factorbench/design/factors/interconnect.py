@@ -50,7 +50,9 @@ class Interconnect(Factor):
         level = cell.levels[self.name]
         if cell.devices == 1 or level == "inherited":
             return None
-        if cell.platform == "cpu" and cell.framework == "tensorflow":
+        if cell.nodes > 1 and (level == "shm" or "@" in level):
+            return f"{level} exists inside one host only; use socket"
+        if cell.platform == "cpu" and cell.framework == "tensorflow" and cell.nodes == 1:
             return "TensorFlow's CPU devices share one process, so no interconnect lies between them"
         if level == "nvls" and not all(gpu.on_nvswitch and (gpu.capability or (0, 0)) >= (9, 0) for gpu in cell.gpus):
             return "NVLink SHARP needs Hopper or later GPUs on an NVSwitch"

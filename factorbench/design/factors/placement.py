@@ -1,6 +1,5 @@
 """Whether a rank's cores lie near to its GPU or far from it."""
 
-import itertools
 from collections.abc import Sequence
 
 from factorbench.design import values
@@ -31,10 +30,10 @@ class Placement(Factor):
             return None
         if cell.platform == "cpu":
             return f"there is no GPU to be {level} {'to' if level == 'near' else 'from'}"
-        for gpu in cell.gpus:
+        for gpu, node in [(gpu, node) for at, node in enumerate(host.nodes) for gpu in cell.gpus[cell.on_node(at)]]:
             if not gpu.near_cores:
                 return f"NVML does not say which cores lie near GPU {gpu.index}"
-            if not pool(level, gpu, host.cores):
+            if not pool(level, gpu, node.cores):
                 return f"{'none' if level == 'near' else 'all'} of this job's cores lie near GPU {gpu.index}"
         if cell.framework != "torch" and len({gpu.near_cores for gpu in cell.gpus}) > 1:
             return "one set of cores serves GPUs on several NUMA nodes, and so is both near and far"
@@ -50,7 +49,8 @@ class Placement(Factor):
         given = [set(each) for each in cell.cores]
         detail = "ran on cores " + " | ".join(",".join(map(str, sorted(each))) for each in found)
         if level == "auto":
-            return verified_if(found == (given if len(found) == len(given) else [set().union(*given)]), detail)
-        pairs = zip(itertools.cycle(found), cell.gpus, strict=False)
+            by_node = [set().union(*given[cell.on_node(node)]) for node in range(cell.nodes)]
+            return verified_if(found == (given if len(found) == len(given) else by_node), detail)
+        pairs = [(found[at * len(found) // len(cell.gpus)], gpu) for at, gpu in enumerate(cell.gpus)]
         lies = set.issubset if level == "near" else set.isdisjoint
         return verified_if(all(lies(ran, gpu.near_cores) for ran, gpu in pairs), detail)

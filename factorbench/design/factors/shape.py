@@ -8,7 +8,7 @@ from factorbench.workloads.contract import SIZES
 
 class Devices(Factor):
     name = "devices"
-    summary = "GPUs, or ranks on the CPU; varying it needs `scaling: weak` or `strong`"
+    summary = "GPUs, or ranks on the CPU, on all nodes together; varying it needs `scaling: weak` or `strong`"
     levels = ("COUNT",)
 
     def parse(self, text: str) -> str:
@@ -17,7 +17,8 @@ class Devices(Factor):
     def obstacle(self, cell: Cell, host: Host) -> str | None:
         if cell.platform == "cuda" and len(cell.gpus) < cell.devices:
             return f"needs {cell.devices} GPUs of one model, and {len(cell.gpus)} are visible"
-        needed, processors = cell.devices * cell.threads, sum(map(len, host.cores))
+        needed = cell.devices // cell.nodes * cell.threads
+        processors = min(sum(map(len, node.cores)) for node in host.nodes[: cell.nodes])
         if cell.platform == "cpu" and not cell.definition.command and needed > processors:
             return f"needs {needed} cores, {cell.threads} for each rank, and this job has {processors}"
         return None

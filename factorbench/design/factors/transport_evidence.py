@@ -24,21 +24,25 @@ def on_cuda(level: str, cell: Cell, seen: Seen) -> Evidence:
     detail = "NCCL connected via " + ", ".join(sorted(log.connections))
     if log.nvls_channels:
         detail += f", with {log.nvls_channels} NVLS channels"
-    detail += f"; {topology.describe(cell.links)}"
+    detail += f"; {topology.describe(cell.links)}" if cell.links else ""
     if any(map(topology.nvlinks, cell.links)):
         detail += "; NVLink counters unreadable" if carried is None else f"; {carried / 1e6:,.0f} MB on NVLink"
     on_nvlink = None if carried is None else carried > (_STRAY * ring_bytes(cell, seen) or _STRAY_BYTES)
 
     if level == "inherited":
         return Evidence("verified", detail)
+    # Between nodes there is only the network, so the other levels speak of the way inside each node.
+    inside = [each for each in log.transports if cell.nodes == 1 or each != "net"]
+    if level != "socket" and cell.nodes == cell.devices:
+        return verified_if(log.transports == ["net"], detail)
     if level in ("host", "socket"):
         tcp = all(via.startswith("NET/Socket") for via in log.connections)
-        alone = log.transports == ["shm"] if level == "host" else tcp
+        alone = inside == ["shm"] if level == "host" else tcp
         return verified_if(alone and not log.nvls_channels and not on_nvlink, detail)
 
     # Pairs without NVLink may lie too far apart for P2P, and NCCL then rightly stages those through the host.
     allowed = {"p2p"} if all(map(topology.nvlinks, cell.links)) else {"p2p", "shm"}
-    if "p2p" not in log.transports or not allowed.issuperset(log.transports):
+    if "p2p" not in inside or not allowed.issuperset(inside):
         return Evidence("contradicted", detail)
     if bool(log.nvls_channels) != (level == "nvls"):
         return Evidence("contradicted", detail + ("" if log.nvls_channels else "; no NVLS channel"))
@@ -49,7 +53,7 @@ def on_cuda(level: str, cell: Cell, seen: Seen) -> Evidence:
 
 
 def on_cpu(level: str, bits_per_second: int | None, cell: Cell, seen: Seen) -> Evidence:
-    if cell.framework == "tensorflow":
+    if cell.framework == "tensorflow" and cell.nodes == 1:
         return Evidence("not_applicable", "TensorFlow's CPU devices share one process")
     if cell.definition.command:
         return Evidence("not_applicable", "a command chooses its own way between ranks")

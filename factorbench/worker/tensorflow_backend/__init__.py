@@ -1,8 +1,9 @@
-"""The TensorFlow backend: one process drives all of an arm's devices, in a custom loop under `MirroredStrategy`.
+"""The TensorFlow backend: one process drives an arm's devices on each node, in a custom loop under a mirrored strategy.
 
 Keras's `fit` is not used, because it switches XLA on for one GPU and off for several, with a warning at most.
 """
 
+import json
 import os
 from typing import Any
 
@@ -21,13 +22,13 @@ _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
 def start(job: Job) -> Stepper:
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {witness.dump_flags(job.scratch)}".strip()
-    tf.config.threading.set_intra_op_parallelism_threads(job.threads * job.devices)
+    tf.config.threading.set_intra_op_parallelism_threads(job.threads * job.local_devices)
     # A replica that waits in a collective holds a thread, so each needs one of its own and a spare.
-    tf.config.threading.set_inter_op_parallelism_threads(2 * job.devices)
+    tf.config.threading.set_inter_op_parallelism_threads(2 * job.local_devices)
     tf.config.experimental.enable_tensor_float_32_execution(job.precision == "tf32")
     tf.config.optimizer.set_jit(False)
     keras.mixed_precision.set_global_policy(_POLICIES.get(job.precision, "float32"))
-    strategy = tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
+    strategy = _across_nodes(job) if job.addresses else _on_one_node(job)
     keras.utils.set_random_seed(job.seed)
     with strategy.scope():
         training = building.build(job)
@@ -35,18 +36,40 @@ def start(job: Job) -> Stepper:
         return Trainer(training, job, strategy)
 
 
+def _on_one_node(job: Job) -> Any:
+    return tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
+
+
+def _across_nodes(job: Job) -> Any:
+    """This strategy takes every visible GPU, and must come before anything that starts the runtime."""
+    os.environ["TF_CONFIG"] = json.dumps(
+        {"cluster": {"worker": job.addresses}, "task": {"type": "worker", "index": job.rank}}
+    )
+    distribute = tf.distribute.experimental
+    way = distribute.CommunicationImplementation.RING
+    if job.platform == "cuda":
+        _open_gpus(job.local_devices)
+        way = distribute.CommunicationImplementation.NCCL
+    options = distribute.CommunicationOptions(implementation=way)
+    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+
+
 def _devices(platform: str, count: int) -> list[Any]:
     if platform == "cpu":
         host = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(host, [tf.config.LogicalDeviceConfiguration()] * count)
         return list(tf.config.list_logical_devices("CPU"))
+    _open_gpus(count)
+    return list(tf.config.list_logical_devices("GPU"))
+
+
+def _open_gpus(count: int) -> None:
     gpus = tf.config.list_physical_devices("GPU")
     if len(gpus) < count:
         raise RuntimeError(f"TensorFlow opened {len(gpus)} GPUs")
     for gpu in gpus:
         # Without growth the first arm of a group would take all of the memory.
         tf.config.experimental.set_memory_growth(gpu, True)
-    return list(tf.config.list_logical_devices("GPU"))
 
 
 def probe(platform: str) -> tuple[dict[str, str], int]:

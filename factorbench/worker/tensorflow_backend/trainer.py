@@ -43,7 +43,9 @@ class Trainer:
         if job.precision == "fp16":
             self._optimizer = AgreedLossScale(self._optimizer)
         self._optimizer.build(self.model.trainable_variables)
-        self._feeders = [Feeder(partial(training.batches, rank), _on_host) for rank in range(job.devices)]
+        own = range(job.rank * job.local_devices, (job.rank + 1) * job.local_devices)
+        self._feeders = [Feeder(partial(training.batches, replica), _on_host) for replica in own]
+        self._meet = tf.function(lambda: strategy.reduce("SUM", strategy.run(tf.ones, ((),)), None), autograph=False)
         # XLA over the whole step fails under a strategy, so it covers forward and backward, and not the update.
         self._gradients = tf.function(self._forward_backward, jit_compile=job.compiler == "xla", autograph=False)
         self._train = tf.function(self._distributed_step, autograph=False)
@@ -70,7 +72,7 @@ class Trainer:
         if learning_rate is not None:
             self._optimizer.learning_rate.assign(learning_rate)
         batch = self._strategy.experimental_distribute_values_from_function(
-            lambda replica: shards[replica.replica_id_in_sync_group]
+            lambda replica: shards[replica.replica_id_in_sync_group % len(shards)]
         )
         return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, args=batch))
 
@@ -87,10 +89,12 @@ class Trainer:
         tf.test.experimental.sync_devices()
 
     def barrier(self) -> None:
-        """One process has nobody to wait for."""
+        if self._job.addresses:
+            self._meet().numpy()
 
     def close(self) -> None:
-        """The process's exit frees all that it holds."""
+        """The first node's process serves the others, which fail if it goes before they have answered."""
+        self.barrier()
 
     def tally(self) -> Tally:
         losses, self._losses = [sum(map(float, each)) / len(each) for each in self._losses], []

@@ -17,7 +17,7 @@ from factorbench.workloads.contract import Kernel
 
 def start(job: Job) -> Stepper:
     _configure(job)
-    device = torch.device("cuda", job.rank) if job.platform == "cuda" else torch.device("cpu")
+    device = torch.device("cuda", job.rank % job.local_devices) if job.platform == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     peers = Peers(job, device)

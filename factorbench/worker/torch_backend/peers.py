@@ -26,7 +26,8 @@ class Peers:
             return
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.FileStore(os.path.join(job.scratch, "rendezvous"), job.devices),  # type: ignore[attr-defined]
+            init_method=f"tcp://{job.addresses[0]}" if job.addresses else None,
+            store=None if job.addresses else dist.FileStore(os.path.join(job.scratch, "rendezvous"), job.devices),  # type: ignore[attr-defined]
             rank=job.rank,
             world_size=job.devices,
             timeout=_NO_TIME_OUT,

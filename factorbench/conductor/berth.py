@@ -1,0 +1,169 @@
+"""What one arm has on one node: a private folder, its processes there, and the sensors that watch them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from factorbench.conductor import environment, failure, processes
+from factorbench.conductor.processes import Launcher, Process
+from factorbench.hardware.nvml import optional
+from factorbench.hardware.sensors import Sensors
+from factorbench.hardware.usage import Usage
+from factorbench.protocol import CONTROL_VARIABLE, EXIT_FILE, SOCKET_NAME, Job
+
+Values = list[tuple[str, str, float]]
+"""Of device, metric and value."""
+_SUPERVISOR_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Need:
+    """What an arm asks of a node."""
+
+    variables: dict[str, str]
+    """On top of the node's own environment."""
+    gpus: dict[str, str]
+    """The UUID under each name."""
+    logs: str
+    nccl_log: str | None
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Of a command, as its supervisor saw it."""
+
+    status: int
+    seconds: float
+    cores: list[int] | None
+    host: str
+
+
+class Berth(Protocol):
+    def address(self) -> str:
+        """A `host:port` on this node that is kept for the arm, and that the other nodes can reach."""
+
+    def start_rank(self, job: Job, log: str) -> None: ...
+
+    def start_command(
+        self, arguments: list[str], folder: str, cores: list[int], variables: dict[str, str], steps: bool, log: str
+    ) -> None:
+        """With `steps`, the command is told where `factorbench.steps` finds the conductor."""
+
+    def statuses(self) -> list[int | None]:
+        """Of each process in the order of its start: negative for a signal, and None while it lives."""
+
+    def ending(self) -> Ending | None: ...
+
+    def kernel_killed(self) -> bool:
+        """Whether the kernel has killed any process for memory since the arm began."""
+
+    def read(self, gauges: bool) -> tuple[Values, Values]:
+        """Counters and gauges. The GPUs' gauges are slow, and are read only if asked for."""
+
+    def close(self) -> None:
+        """Returns once all of its processes are gone."""
+
+
+class Site(Protocol):
+    """Where the arms of one block run."""
+
+    def berth(self, node: int, need: Need, control: Path) -> Berth:
+        """Its ranks reach the socket in the folder `control`."""
+
+    def close(self) -> None: ...
+
+
+class LocalBerth:
+    def __init__(
+        self, need: Need, launcher: Launcher, inherited: Mapping[str, str], folder: Path, host: str = "127.0.0.1"
+    ) -> None:
+        self._launcher, self._folder, self._host = launcher, folder, host
+        self._variables = environment.merged(inherited, need.variables)
+        self._processes: list[Process] = []
+        self._supervised = False
+        self._ports: list[socket.socket] = []
+        self._oom_kills, self._usage = failure.oom_kills(), Usage()
+        opened = {name: optional(partial(Sensors, uuid)) for name, uuid in need.gpus.items()}
+        self._sensors = {name: sensors for name, sensors in opened.items() if sensors is not None}
+        if not os.path.isdir(need.logs):
+            raise OSError(f"{socket.gethostname()} does not see {need.logs}; the run folder must be on a shared disk")
+        if need.nccl_log:
+            # NCCL expands % in this name, and has no way to escape it.
+            (folder / "logs").symlink_to(need.logs)
+            self._variables["NCCL_DEBUG_FILE"] = str(folder / "logs" / need.nccl_log)
+
+    def address(self) -> str:
+        # While it is bound and does not listen, a rank may still take it, but the kernel gives it to nobody else.
+        self._ports.append(held := socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind((self._host, 0))
+        return f"{self._host}:{held.getsockname()[1]}"
+
+    def start_rank(self, job: Job, log: str) -> None:
+        job = replace(job, scratch=str(self._folder))
+        self._processes.append(self._launcher.start(job, self._variables, Path(log)))
+
+    def start_command(
+        self, arguments: list[str], folder: str, cores: list[int], variables: dict[str, str], steps: bool, log: str
+    ) -> None:
+        search = os.pathsep.join([self._variables.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        whole = self._variables | variables | {"PATH": search}
+        if steps:
+            whole[CONTROL_VARIABLE] = str(self._folder / SOCKET_NAME)
+        request = processes.command(sys.executable, "supervisor", [arguments, folder, str(self._folder), cores])
+        self._supervised = True
+        self._processes.append(processes.spawn(request, whole, Path(log)))
+
+    def statuses(self) -> list[int | None]:
+        return [process.poll() for process in self._processes]
+
+    def ending(self) -> Ending | None:
+        try:
+            return Ending(**json.loads((self._folder / EXIT_FILE).read_text()))
+        except (OSError, ValueError):
+            return None
+
+    def kernel_killed(self) -> bool:
+        return failure.oom_kills() > self._oom_kills
+
+    def read(self, gauges: bool) -> tuple[Values, Values]:
+        cpu_seconds, resident = self._usage.read([each.pid for each in self._processes], self._supervised)
+        counted = [("host", "cpu_seconds", cpu_seconds)]
+        gauged = [("host", "host_memory_bytes", resident)] if resident else []
+        for device, sensors in self._sensors.items():
+            counted += [(device, *each) for each in sensors.counters().items()]
+        for device, sensors in self._sensors.items() if gauges else ():
+            gauged += [(device, *each) for each in sensors.gauges().items()]
+        return counted, gauged
+
+    def close(self) -> None:
+        if self._supervised:
+            # Only the supervisor can find all of a command's descendants. It cannot while it is stopped.
+            for supervisor in self._processes:
+                for number in (signal.SIGTERM, signal.SIGCONT) if supervisor.poll() is None else ():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(supervisor.pid, number)
+            processes.wait(self._processes, _SUPERVISOR_SECONDS)
+        processes.end(self._processes)
+        self._processes = []
+        while self._ports:
+            self._ports.pop().close()
+
+
+class LocalSite:
+    def __init__(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
+        self._launcher, self._inherited = launcher, inherited
+
+    def berth(self, node: int, need: Need, control: Path) -> Berth:
+        return LocalBerth(need, self._launcher, self._inherited, control)
+
+    def close(self) -> None:
+        self._launcher.close()

@@ -1,0 +1,128 @@
+"""From a login node: submits a run as a batch job, and follows it to its end."""
+
+import re
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from factorbench.conductor.cluster import slurm
+from factorbench.design.model import Design
+from factorbench.design.parse import DesignFile
+from factorbench.errors import BadInput, RunFailed
+
+_PROCESSORS_FOR_A_GPU = 4
+_LONGEST_PAUSE_SECONDS = 15
+_OVER = (
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "PREEMPTED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "BOOT_FAIL",
+    "DEADLINE",
+)
+_WORTH_ANOTHER_JOB = ("PREEMPTED", "NODE_FAIL")
+_OVERRIDDEN_BY = {
+    "--nodes": r"-N|--nodes",
+    "--gpus-per-node": r"-G|--gpus|--gres",
+    "--cpus-per-task": r"-c|--cpus-per",
+}
+
+
+def form_of(file: DesignFile, platform: str | None) -> Design:
+    """A login node has no GPUs to tell by, so the cluster's own list decides."""
+    if platform is None:
+        has_gpus = "gpu" in slurm.call("sinfo", "--noheader", "--format=%G")
+        platform = "cuda" if "cuda" in file.forms and (has_gpus or "cpu" not in file.forms) else "cpu"
+    if platform in file.refusals:
+        raise BadInput(file.refusals[platform])
+    return file.forms[platform]
+
+
+def resources(design: Design, own: Sequence[str]) -> list[str]:
+    """The least that the design needs, where the user's `own` options of sbatch do not say."""
+
+    def given(option: str) -> bool:
+        return any(re.match(_OVERRIDDEN_BY[option], each) for each in own)
+
+    on_gpus, devices = design.platform == "cuda", design.most_devices_on_a_node
+    share = "--gpus-per-node" if on_gpus else "--cpus-per-task"
+    if design.most_nodes is None and not (given("--nodes") and given(share)):
+        raise BadInput(
+            f'`nodes: auto` fills the nodes that it is given: name them, as in --sbatch "--nodes=2 {share}=4"'
+        )
+    if design.most_nodes is None and on_gpus:
+        counts = re.findall(r"(?:--gpus-per-node[= ]|--gres[= ]gpu:)(?:\S*:)?(\d+)", " ".join(own))
+        devices = int(counts[-1]) if counts else 1
+    each = max(design.threads or 1, _PROCESSORS_FOR_A_GPU if on_gpus else 1)
+    needs = {"--nodes": design.most_nodes, "--cpus-per-task": devices * each, "--gpus-per-node": devices * on_gpus}
+    return [f"{option}={count}" for option, count in needs.items() if count and not given(option)]
+
+
+def submit(design: Design, arguments: Sequence[str], own: Sequence[str], path: Path) -> int:
+    """Runs `factorbench ARGUMENTS` in a job, whose output is shown and kept beside `path`. Gives its exit status."""
+    options = [f"--job-name={design.name}", "--ntasks-per-node=1", "--requeue", *resources(design, own), *own]
+    logs = [path.absolute().with_name(f"{path.absolute().name}.slurm.{end}") for end in ("out", "err")]
+    options += ["--parsable", "--open-mode=append"]
+    options += [f"--{name}={str(log).replace('%', '%%')}" for name, log in zip(("output", "error"), logs, strict=True)]
+    script = f"#!/bin/sh\nexec {shlex.join([sys.executable, '-m', 'factorbench', *arguments])}\n"
+    # The job is worth more than the connection to the login node.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        logs[0].parent.mkdir(parents=True, exist_ok=True)
+        for log in logs:
+            log.touch()
+    except OSError as error:
+        raise BadInput(f"{error.filename}: cannot be written ({error.strerror})") from error
+    shown = {log: log.stat().st_size for log in logs}
+    while True:
+        job = slurm.call("sbatch", *options, stdin=script).split()[-1].partition(";")[0]
+        print(
+            f"Submitted job {job}. Ctrl-C cancels it; if this shell is lost, it goes on and writes to {logs[1]}",
+            file=sys.stderr,
+            flush=True,
+        )
+        try:
+            state, status = _follow(job, shown)
+        except KeyboardInterrupt:
+            slurm.call("scancel", job)
+            raise
+        if state not in _WORTH_ANOTHER_JOB:
+            break
+        print(f"Job {job} ended as {state}, so another resumes the run.", file=sys.stderr, flush=True)
+    if state not in ("COMPLETED", "FAILED"):
+        raise RunFailed(
+            f"job {job} ended as {state}. Finished blocks are kept in {path}, and the same command resumes."
+        )
+    return status if state == "COMPLETED" else status or 1
+
+
+def _follow(job: str, shown: dict[Path, int]) -> tuple[str, int]:
+    """The job's last state and its exit status. `scontrol` answers without accounting, which `sacct` needs."""
+    pause, waiting_for = 0.2, None
+    while True:
+        try:
+            fields = dict(re.findall(r"(\w+)=(\S*)", slurm.call("scontrol", "show", "job", job))[::-1])
+        except RunFailed as error:
+            if "Invalid job id" in str(error):
+                raise
+            fields = {}  # A busy controller answers next time.
+        for (log, size), stream in zip(shown.items(), (sys.stdout, sys.stderr), strict=True):
+            # Opened anew each time, since NFS shows another host's writes only then.
+            with log.open("rb") as file:
+                file.seek(size)
+                stream.write((more := file.read()).decode(errors="replace"))
+                stream.flush()
+            shown[log] += len(more)
+        if (state := fields.get("JobState")) in _OVER:
+            return str(state), int(fields.get("ExitCode", "1").partition(":")[0])
+        if state == "PENDING" and fields.get("Reason") not in (waiting_for, "None"):
+            waiting_for = fields.get("Reason")
+            print(f"Job {job} waits in the queue ({waiting_for}).", file=sys.stderr, flush=True)
+        time.sleep(pause := min(_LONGEST_PAUSE_SECONDS, 1.1 * pause))

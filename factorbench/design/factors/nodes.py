@@ -1,0 +1,39 @@
+"""Over how many hosts a cell's devices are spread."""
+
+from factorbench.design import values
+from factorbench.design.factors.base import Cell, Evidence, Factor, Seen, verified_if
+from factorbench.hardware.host import Host
+
+AUTO = "auto"
+
+
+def count(level: str, devices: int, room: int) -> int:
+    """`auto` is the fewest nodes that share the devices evenly, where each has room for `room` of them."""
+    if level != AUTO:
+        return int(level)
+    return next(nodes for nodes in range(1, devices + 1) if devices % nodes == 0 and devices // nodes <= max(1, room))
+
+
+class Nodes(Factor):
+    name = "nodes"
+    summary = "hosts that share the devices evenly, under --launcher slurm"
+    levels = ("COUNT", AUTO)
+
+    def parse(self, text: str) -> str:
+        return AUTO if text.casefold() == AUTO else str(values.whole(text, most=10_000))
+
+    def obstacle(self, cell: Cell, host: Host) -> str | None:
+        if cell.devices % cell.nodes:
+            return f"`devices` counts those of all nodes, and {cell.devices} do not divide among {cell.nodes}"
+        if cell.nodes > len(host.nodes):
+            has = f"this job has {len(host.nodes)}" if host.allocation else "so --launcher slurm"
+            return f"needs {cell.nodes} nodes, and {has}"
+        if (cell.framework, cell.platform) == ("tensorflow", "cpu") and 1 < cell.nodes < cell.devices:
+            return "across nodes, TensorFlow takes one CPU device on each"
+        return None
+
+    def judge(self, cell: Cell, seen: Seen) -> Evidence:
+        hosts = {rank.host for rank in seen.ranks}
+        if None in hosts:
+            return Evidence("unknown", "a rank did not name its host")
+        return verified_if(len(hosts) == cell.nodes, f"the ranks named {len(hosts)} host{'s' * (len(hosts) > 1)}")

@@ -1,0 +1,8 @@
+"""`factorbench run DESIGN --out DIR` without the closing report, which would take most of a fault test's time."""
+
+from unittest import mock
+
+from factorbench import cli
+
+with mock.patch("factorbench.cli.request._close", return_value=True):
+    cli.main()
