@@ -56,9 +56,8 @@ test:
 	@$(INSTALL) --everything
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
-	"$(BIN)/mypy" -p factorbench
-	"$(BIN)/mypy" scripts benchmarks paper
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/mypy" -p factorbench -p scripts -p benchmarks -p paper
+	"$(BIN)/pytest" --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-gpu:
 	@$(INSTALL) --everything

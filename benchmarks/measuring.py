@@ -40,6 +40,10 @@ def timed_program(*arguments: object) -> Timed:
         return Timed(seconds, usage.ru_maxrss / 1024, output.read())
 
 
+def tell(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
 def compile_package() -> None:
     """As pip does when it installs. An editable install may otherwise be compiled again at every start."""
     package = Path(factorbench.__file__).parent

@@ -38,7 +38,7 @@ PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=cheap Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
-# Each host has a name, a network and a /dev/shm of its own. The rest of the disk is shared, as on a cluster.
+# Each host has a name, a network, a temporary folder and a /dev/shm of its own. The rest of the disk is shared.
 START = """
 set -e
 hostname login
@@ -56,6 +56,7 @@ for name in alpha beta; do
     unshare --net --uts --mount sh -ec "
         hostname $name
         mount -t tmpfs none /dev/shm
+        mount -t tmpfs none \\$TMPDIR
         ip link add eth0 type veth peer name $name netns 1
         ip addr add 10.77.0.$number/24 dev eth0
         ip link set eth0 up
@@ -78,6 +79,7 @@ class Cluster:
         self.root = root
         (root / "slurm.conf").write_text(CONFIGURATION.format(root=root))
         (root / "hosts").write_text("127.0.0.1 localhost\n10.77.0.1 login\n10.77.0.2 alpha\n10.77.0.3 beta\n")
+        (root / "tmp").mkdir()
         (root / "key").write_bytes(os.urandom(128))
         (root / "key").chmod(0o600)
         private = ["--net", "--uts", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -88,7 +90,12 @@ class Cluster:
         self._first = until(psutil.Process(self._holder.pid).children)[0]
 
     def _environment(self):
-        ours = {"PATH": PATH, "ROOT": str(self.root), "SLURM_CONF": str(self.root / "slurm.conf"), "TMPDIR": "/dev/shm"}
+        ours = {
+            "PATH": PATH,
+            "ROOT": str(self.root),
+            "SLURM_CONF": str(self.root / "slurm.conf"),
+            "TMPDIR": str(self.root / "tmp"),
+        }
         return {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "SBATCH"))} | ours
 
     def wait_until_idle(self):
@@ -120,10 +127,11 @@ class Cluster:
                 continue
         return found
 
-    def shared_memory_files(self):
+    def files_left(self):
         daemons = [each for each in self._first.children() if each.name() == "slurmd"]
         assert len(daemons) == 2
-        return [name for each in daemons for name in os.listdir(f"/proc/{each.pid}/root/dev/shm")]
+        places = "dev/shm/*", f"{self.root.relative_to('/')}/tmp/factorbench*"
+        return [path for each in daemons for place in places for path in Path(f"/proc/{each.pid}/root").glob(place)]
 
     def stop(self):
         self._first.kill()

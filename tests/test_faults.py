@@ -98,11 +98,8 @@ class Study:
     def resumes_whole(self):
         self.start()
         said = self.ended()
-        assert (self.conductor.returncode, os.listdir(self.scratch), list(self.out.rglob("*.partial"))) == (
-            0,
-            [],
-            [],
-        ), said
+        assert self.conductor.returncode == 0, said
+        assert [*Path(self.scratch).glob("factorbench*"), *self.out.rglob("*.partial")] == []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*groups/.* is damaged")
             run = factorbench.load(self.out)

@@ -46,7 +46,7 @@ def test_auto_takes_the_fewest_nodes_that_share_the_devices_evenly():
 @pytest.mark.parametrize(
     ("fixed", "on", "reason"),
     [
-        ("nodes: 2", host(4), "needs 2 nodes, and so --launcher slurm"),
+        ("nodes: 2", host(4), "needs 2 nodes, which `run --launcher slurm` gives"),
         ("nodes: 2, devices: 3", two_nodes(), "3 do not divide among 2"),
         ("nodes: 2, devices: 16", two_nodes(), "needs 16 GPUs of one model, and 8 are visible"),
         ("nodes: 2, interconnect: shm", two_nodes(), "shm exists inside one host only"),

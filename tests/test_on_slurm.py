@@ -51,7 +51,7 @@ def cluster(slurm, tmp_path, monkeypatch):
     yield slurm
     try:
         until(lambda: not slurm.processes("factorbench") and not slurm.processes("sleeper.py"), 20)
-        assert slurm.shared_memory_files() == []
+        assert slurm.files_left() == []
     finally:
         slurm.call("scancel", "--user=root")
         slurm.wait_until_idle()
@@ -135,7 +135,7 @@ def test_the_sbatch_example_runs_a_torchrun_script_across_hosts(cluster, monkeyp
 def test_the_cuda_path_gives_each_node_its_gpus_and_reads_their_sensors(cluster, stub_nvml, scripted, monkeypatch):
     monkeypatch.setenv(TENSORFLOW_PYTHON, scripted)
     monkeypatch.setenv("SCRIPT", json.dumps({"host": {"slowdown": 1.5}}))
-    text = "workloads: resnet50:tensorflow\nfactors: {interconnect: [p2p, host]}\nfixed: {devices: 4, nodes: auto}\n"
+    text = "workloads: resnet50:tensorflow\nfactors: {interconnect: [p2p, host]}\nfixed: {devices: 8, nodes: auto}\n"
     text += "controls: off\nsolo_blocks: 0\nblocks: 2\n"
     line = f"{sys.executable} -m factorbench run {design(text + BRIEF)} --launcher slurm --out run"
     finished(cluster.start("sbatch", "--wait", "--nodes=2", "--output=log", f"--wrap={line}"))
@@ -143,8 +143,8 @@ def test_the_cuda_path_gives_each_node_its_gpus_and_reads_their_sensors(cluster,
     found = findings.of_run(run)
     (effect,) = found.as_json()["effects"]
     assert (effect["ratio"], effect["evidence"]) == (pytest.approx(1.5, rel=0.01), "verified")
-    assert found.source == "Measured on CUDA (2 nodes, each 2 × Stub GPU, NVLink (NV18))"
-    assert set(run.telemetry.device) == {"host", "gpu0", "gpu1", "node1.gpu0", "node1.gpu1"}
+    assert found.source == "Measured on CUDA (2 nodes, each 4 × Stub GPU, NVLink (NV18))"
+    assert set(run.telemetry.device) == {"host"} | {f"{node}gpu{at}" for node in ("", "node1.") for at in range(4)}
 
 
 def test_a_stranger_on_the_control_port_is_turned_away_and_the_run_goes_on(cluster):

@@ -45,7 +45,7 @@ def _conduct(request: Request, allocation: Allocation) -> int:
             sites = None
             if spans:
                 cluster = stack.enter_context(nodes.started(allocation.srun(), allocation.nodes, host, os.environ))
-                host, sites = cluster.host, cluster.for_block
+                host, sites = cluster.host, cluster.for_run
             measured = request.measure(host, allocation.ends if limited_by_job else request.deadline, sites)
         if measured.to_the_end or not limited_by_job:
             return measured.close()

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Protocol
 
 from factorbench.conductor import environment, failure, processes
-from factorbench.conductor.processes import Launcher, Process
+from factorbench.conductor.launcher import Launcher
+from factorbench.conductor.processes import Process
 from factorbench.hardware.nvml import optional
 from factorbench.hardware.sensors import Sensors
 from factorbench.hardware.usage import Usage
@@ -73,7 +74,9 @@ class Berth(Protocol):
 
 
 class Site(Protocol):
-    """Where the arms of one block run."""
+    """Where a run's arms run."""
+
+    def begin_block(self, blocks_left: int) -> None: ...
 
     def berth(self, node: int, need: Need, control: Path) -> Berth:
         """Its ranks reach the socket in the folder `control`."""
@@ -161,6 +164,9 @@ class LocalBerth:
 class LocalSite:
     def __init__(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
         self._launcher, self._inherited = launcher, inherited
+
+    def begin_block(self, blocks_left: int) -> None:
+        self._launcher.begin_block(blocks_left)
 
     def berth(self, node: int, need: Need, control: Path) -> Berth:
         return LocalBerth(need, self._launcher, self._inherited, control)

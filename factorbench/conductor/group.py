@@ -50,7 +50,7 @@ def measure(group: Group, attempt: int, into: Path, context: Context, site: Site
     with contextlib.ExitStack() as stack:
         trials = []
         for number, entry in enumerate(group.entries, 1):
-            record = _record(group, attempt, number, entry, context)
+            record = record_of(group, attempt, number, entry, context)
             record.schedule = schedule
             record.schedule_reason = reason or group.reason
             measured.trials.append(record)
@@ -155,7 +155,7 @@ class _Session:
                 self._context.too_large.append(trial.record.cell)
 
 
-def _record(group: Group, attempt: int, number: int, entry: Entry, context: Context) -> Trial:
+def record_of(group: Group, attempt: int, number: int, entry: Entry, context: Context) -> Trial:
     cell, host = entry.cell, context.plan.host
     spec = cell.definition.spec
     return Trial(

@@ -33,7 +33,7 @@ def record_of(plan: Plan, software: Software, warnings: list[str]) -> RunRecord:
             gpus=plan.gpus,
             links=topology.between([gpu.index for gpu in plan.gpus], host.inventory.links),
             others=tuple(node.name for node in host.others),
-            nodes=len(host.nodes),
+            nodes=max((entry.cell.nodes for entry in plan.entries), default=1),
         ),
         software=software,
         notes=plan.notes,

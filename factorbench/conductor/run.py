@@ -9,7 +9,7 @@ from factorbench.conductor import environment, preflight, resume, scratch
 from factorbench.conductor import group as measuring
 from factorbench.conductor.berth import LocalSite, Site
 from factorbench.conductor.group import Context
-from factorbench.conductor.processes import Launcher
+from factorbench.conductor.launcher import Launcher
 from factorbench.conductor.progress import Bar, duration
 from factorbench.design.plan import Group, Plan
 from factorbench.errors import BadInput, RunFailed
@@ -18,7 +18,7 @@ from factorbench.store import folder, writer
 from factorbench.store.records import RUN_FILE, RunRecord
 
 Sites = Callable[[Sequence[str], float], Site]
-"""Opens a block's site, from the built-in torch workloads that it will run and the design's time-out."""
+"""Opens a run's site, from the built-in torch workloads that it will run and the design's time-out."""
 
 
 def conduct(
@@ -68,14 +68,19 @@ def _run_blocks(
 ) -> bool:
     attempts, damaged = folder.read_attempts(path)
     blocks = resume.blocks_left(context.plan, attempts)
-    with Bar(sum(len(each.entries) for block in blocks for each in block)) as bar:
+    cells = [entry.cell for entry in context.plan.entries if not entry.cell.definition.is_own]
+    in_torch = sorted({cell.workload for cell in cells if cell.framework == "torch"})
+    with (
+        contextlib.closing(sites(in_torch, context.plan.design.timeout_seconds)) as site,
+        Bar(sum(len(each.entries) for block in blocks for each in block)) as bar,
+    ):
         for warning in damaged:
             bar.say(f"warning: {warning}; it runs again")
         if attempts:
             left = sum(map(len, blocks))
             bar.say(f"Resuming: {sum(map(len, context.plan.blocks())) - left} groups are done, and {left} are left.")
         slowest_trial_seconds = 0.0
-        for block in blocks:
+        for done, block in enumerate(blocks):
             trials, begun = sum(len(each.entries) for each in block), time.monotonic()
             expected = trials * slowest_trial_seconds
             if deadline is not None and expected and begun + expected > deadline:
@@ -83,25 +88,22 @@ def _run_blocks(
                     f"Block {block[0].block} would take {duration(expected)} and pass the deadline, so the run stops."
                 )
                 return False
-            _run_block(block, context, path, bar, sites)
+            site.begin_block(len(blocks) - done)
+            _run_block(block, context, path, bar, site)
             on_block(block[0].block)
             slowest_trial_seconds = max(slowest_trial_seconds, (time.monotonic() - begun) / trials)
     return True
 
 
-def _run_block(block: list[Group], context: Context, path: Path, bar: Bar, sites: Sites) -> None:
-    plan = context.plan
+def _run_block(block: list[Group], context: Context, path: Path, bar: Bar, site: Site) -> None:
     name = f"{'solo ' * block[0].check}block {block[0].block}"
-    built_in = [entry.cell for entry in plan.entries if not entry.cell.definition.is_own]
-    in_torch = sorted({cell.workload for cell in built_in if cell.framework == "torch"})
-    with contextlib.closing(sites(in_torch, plan.design.timeout_seconds)) as site:
-        for group in block:
-            context.on_activity = lambda activity, group=group: bar.show(f"{name}, {group.name}: {activity}")  # type: ignore[misc]
-            while True:
-                number, partial = writer.begin(path, group.block, group.name)
-                attempt = writer.commit(partial, measuring.measure(group, number, partial, context, site))
-                if not attempt.abandoned:
-                    break
-                bar.say(f"{group.name} runs solo, since {attempt.trials[0].error}")
-            bar.advance(attempt.trials)
+    for group in block:
+        context.on_activity = lambda activity, group=group: bar.show(f"{name}, {group.name}: {activity}")  # type: ignore[misc]
+        while True:
+            number, partial = writer.begin(path, group.block, group.name)
+            attempt = writer.commit(partial, measuring.measure(group, number, partial, context, site))
+            if not attempt.abandoned:
+                break
+            bar.say(f"{group.name} runs solo, since {attempt.trials[0].error}")
+        bar.advance(attempt.trials)
     bar.end_block(name)

@@ -29,6 +29,7 @@ class Machine(BaseModel):
     others: tuple[str, ...] = ()
     """The names of the further nodes, in every allocation so far. The other fields describe the first node."""
     nodes: int = 1
+    """The most that a cell spans."""
 
 
 class Software(BaseModel):

@@ -14,7 +14,10 @@ from factorbench.worker import rank, system
 
 
 def main(workloads_json: str) -> None:
-    """Answer one line of standard input with one of standard output: a new child's id, or a child's exit status."""
+    """Answer one line of standard input with one of standard output: a new child's id, or a child's exit status.
+
+    An empty request asks only whether the imports are done.
+    """
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     import_module("factorbench.worker.torch_backend")
@@ -25,7 +28,9 @@ def main(workloads_json: str) -> None:
 
     parent = os.getpid()
     for request in map(json.loads, sys.stdin):
-        if "poll" in request:
+        if not request:
+            print("null", file=answers)
+        elif "poll" in request:
             pid, status = os.waitpid(request["poll"], os.WNOHANG)
             print(json.dumps(os.waitstatus_to_exitcode(status) if pid else None), file=answers)
         elif pid := os.fork():

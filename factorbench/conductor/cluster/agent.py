@@ -18,7 +18,7 @@ import psutil
 from factorbench.conductor import scratch
 from factorbench.conductor.berth import LocalBerth, Need
 from factorbench.conductor.cluster import wire
-from factorbench.conductor.processes import Launcher
+from factorbench.conductor.launcher import Launcher
 from factorbench.errors import BadInput
 from factorbench.hardware import selection
 from factorbench.hardware.host import this_host
@@ -57,10 +57,13 @@ class Agent:
             if any(each.address == address for each in addresses):
                 self._inherited.setdefault("GLOO_SOCKET_IFNAME", name)
 
-    def begin_block(self, interpreters: dict[str, str], names: list[str], timeout_seconds: float) -> None:
+    def begin_run(self, interpreters: dict[str, str], names: list[str], timeout_seconds: float) -> None:
         self._launcher = Launcher(interpreters, names, timeout_seconds)
 
-    def end_block(self) -> None:
+    def begin_block(self, blocks_left: int) -> None:
+        self._launcher.begin_block(blocks_left)
+
+    def end_run(self) -> None:
         for number in list(self._berths):
             self.on_berth(number, "close")
         self._launcher.close()
@@ -131,7 +134,7 @@ def main() -> None:
         finally:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)
-            agent.end_block()
+            agent.end_run()
 
 
 if __name__ == "__main__":

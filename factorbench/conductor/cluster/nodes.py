@@ -94,7 +94,7 @@ class _RemoteBerth:
 
 
 class Nodes:
-    """The site of every block of a multi-node run. A cell on one node goes through its agent too, as the others do."""
+    """The site of a multi-node run. A cell on one node goes through its agent too, as the others do."""
 
     def __init__(self, secret: str) -> None:
         self._secret = secret
@@ -137,11 +137,16 @@ class Nodes:
             link.name = hosts[link].name
         self.host = dataclasses.replace(hosts[first], others=tuple(hosts[link] for link in others))
 
-    def for_block(self, names: Sequence[str], timeout_seconds: float) -> "Nodes":
+    def for_run(self, names: Sequence[str], timeout_seconds: float) -> "Nodes":
         for link in self._links:
             link.connection.settimeout(timeout_seconds + _ANSWER_SECONDS)
-            link.ask("begin_block", self.host.interpreters, list(names), timeout_seconds)
+            link.ask("begin_run", self.host.interpreters, list(names), timeout_seconds)
         return self
+
+    def begin_block(self, blocks_left: int) -> None:
+        self._controls.clear()
+        for link in self._links:
+            link.ask("begin_block", blocks_left)
 
     def berth(self, node: int, need: Need, control: Path) -> Berth:
         self._controls[number := next(self._numbers)] = control
@@ -149,10 +154,8 @@ class Nodes:
         return _RemoteBerth(self._links[node], number)
 
     def close(self) -> None:
-        """Ends a block."""
-        self._controls.clear()
         for link in self._links:
-            link.tidy("end_block")
+            link.tidy("end_run")
 
     def dismiss(self) -> None:
         for link in self._links:

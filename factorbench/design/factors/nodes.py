@@ -26,8 +26,8 @@ class Nodes(Factor):
         if cell.devices % cell.nodes:
             return f"`devices` counts those of all nodes, and {cell.devices} do not divide among {cell.nodes}"
         if cell.nodes > len(host.nodes):
-            has = f"this job has {len(host.nodes)}" if host.allocation else "so --launcher slurm"
-            return f"needs {cell.nodes} nodes, and {has}"
+            has = f"and this job has {len(host.nodes)}" if host.allocation else "which `run --launcher slurm` gives"
+            return f"needs {cell.nodes} nodes, {has}"
         if (cell.framework, cell.platform) == ("tensorflow", "cpu") and 1 < cell.nodes < cell.devices:
             return "across nodes, TensorFlow takes one CPU device on each"
         return None

@@ -86,7 +86,12 @@ class Trainer:
         return self._examples * len(shards) * self._training.units_per_example
 
     def synchronize(self) -> None:
-        tf.test.experimental.sync_devices()
+        if not self._job.addresses:
+            tf.test.experimental.sync_devices()
+        # That call would reach for the other nodes' devices too.
+        for device in self._strategy.extended.worker_devices if self._job.addresses else ():
+            with tf.device(device):
+                tf.raw_ops.SyncDevice()
 
     def barrier(self) -> None:
         if self._job.addresses:

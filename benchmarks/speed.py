@@ -1,0 +1,42 @@
+"""`make benchmark`: the table of speeds, as Markdown. Run nothing beside it."""
+
+import argparse
+import os
+import tempfile
+import time
+
+from benchmarks import step_time, time_to_answer, trust, waiting
+from benchmarks.measuring import compile_package, tell
+from factorbench.hardware.host import this_host
+
+PARTS = {
+    "answer": time_to_answer.rows,
+    "agreement": trust.agreement,
+    "false-alarms": trust.false_alarms,
+    "steps": step_time.rows,
+    "share": waiting.timed_share,
+    "commands": waiting.commands,
+    "analysis": waiting.large_run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--scale", type=float, default=1, help="times the usual repeats, for narrower intervals")
+    asked, host = parser.parse_args(), this_host()
+    compile_package()
+    print(f"Measured on the CPU ({host.cpu}, {sum(map(len, host.cores))} processors).\n")
+    print("| Measure | Result | Target | Verdict |\n|---|---|---|---|", flush=True)
+    with tempfile.TemporaryDirectory(prefix="speed-") as scratch:
+        # Whatever the scripts under test leave behind goes with this folder.
+        os.environ["TMPDIR"] = scratch
+        for name in asked.only:
+            begun = time.monotonic()
+            for row in PARTS[name](asked.scale):
+                print(f"| {row.measure} | {row.result} | {row.target} | {row.verdict} |", flush=True)
+            tell(f"{name} took {(time.monotonic() - begun) / 60:.1f} min")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""One launch of an arm as a script, for the tools that time scripts. It runs the code that factorbench's ranks run.
+
+    python -m benchmarks.two_arms shm|socket STEPS                  a whole process, for hyperfine
+    python -m benchmarks.two_arms pyperf [pyperf's options]         both arms, timed from inside
+
+Like factorbench, it imports once and forks its second rank.
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+
+WORKLOAD, LEVELS = "ncf", ("shm", "socket")
+DESIGN = f"workloads: {WORKLOAD}\nfactors: {{interconnect: [{', '.join(LEVELS)}]}}\nthreads: 1\ncontrols: off\n"
+WARM_UP_STEPS = 4
+
+
+@cache
+def _launch(level: str) -> Callable[[int], float]:
+    """Gives a function that takes steps on both ranks, and says how long they took."""
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE", GLOO_SOCKET_IFNAME="lo")
+    import gc
+
+    import torch._dynamo  # noqa: F401
+
+    from factorbench import workloads
+    from factorbench.hardware import cores
+    from factorbench.protocol import Job, Turn
+    from factorbench.worker import loop, system, torch_backend
+
+    scratch, (orders, give), parent = tempfile.mkdtemp(), os.pipe(), os.getpid()
+    if rank := int(os.fork() == 0):
+        system.die_with(parent)
+    system.pin(cores.at_least(2, cores.allowed())[rank])
+    batch = workloads.spec(WORKLOAD).batch["small"]
+    job = Job(WORKLOAD, "torch", "cpu", "small", batch, 2, seed=1, interconnect=level, rank=rank, scratch=scratch)
+    stepper = torch_backend.start(job)
+    gc.freeze()
+    while rank:
+        loop.take_turn(stepper, Turn(int.from_bytes(os.read(orders, 4))))
+
+    def take(steps: int) -> float:
+        os.write(give, steps.to_bytes(4))
+        return loop.take_turn(stepper, Turn(steps)).seconds
+
+    take(WARM_UP_STEPS)
+    return take
+
+
+def main() -> None:
+    if sys.argv[1] in LEVELS:
+        _launch(sys.argv[1])(int(sys.argv[2]))
+    else:
+        import pyperf
+
+        runner = pyperf.Runner(program_args=("-m", "benchmarks.two_arms", "pyperf"))
+        runner.parse_args(sys.argv[2:])
+        for level in LEVELS:
+            runner.bench_time_func(level, lambda steps, level=level: _launch(level)(steps))
+    sys.stdout.flush()
+    # As a rank does, to spare the framework's exit handlers.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
