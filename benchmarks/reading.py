@@ -41,9 +41,7 @@ def main() -> None:
             with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as packed, target.open("wb") as plain:
                 shutil.copyfileobj(packed, plain)
         logs = list(tree.rglob("result_*.txt"))
-        _compare(tree, ruleset)
-        print(f"{len(logs)} logs, {sum(log.stat().st_size for log in logs) / 1e6:.0f} MB")
-
+        # First, since a child's peak memory counts this process's at the fork.
         line = "0: node:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\n" + "0: step 1 loss 0.5 ...\n" * 9
         with Path(folder, "large.log").open("w") as large:
             large.write(logs[0].read_text(errors="replace"))
@@ -51,6 +49,8 @@ def main() -> None:
                 large.write(line * 10_000)
         whole = timed("factorbench", "read", Path(folder, "large.log"), "--json")
         print(f"A 1 GB log: {whole.seconds:.0f} s, {whole.megabytes:.0f} MB")
+        print(f"{len(logs)} logs, {sum(log.stat().st_size for log in logs) / 1e6:.0f} MB")
+        _compare(tree, ruleset)
 
 
 if __name__ == "__main__":

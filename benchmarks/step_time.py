@@ -20,7 +20,7 @@ from factorbench.store.records import Measured
 
 _CASES = (
     # Workload, its size and batch, the loop that it is held against, launches, and rounds in each.
-    ("ncf", "size: small", "bare", 16, 100),
+    ("ncf", "size: small", "bare", 14, 80),
     ("resnet50", "size: full, batch: 2", "library", 4, 4),
     ("transformer", "size: small", "library", 4, 12),
 )

@@ -23,6 +23,8 @@ import factorbench
 from benchmarks import in_process
 from benchmarks.measuring import Interval, Row, tell, timed, timed_program, verdict
 from benchmarks.two_arms import DESIGN, LEVELS
+from factorbench.conductor import environment
+from factorbench.design.factors.variable import UNSET
 
 _PAIRS = 5
 _TARGETS = {"beside a bursty neighbour": 20, "on a quiet host": 5}
@@ -53,16 +55,26 @@ def _paired(first: list[float], second: list[float]) -> list[float]:
     return [math.log(other / one) for one, other in zip(first, second, strict=True)]
 
 
+def _as_a_rank() -> list[str]:
+    """Gives another tool's launches the threads and the allocator that ours have."""
+    given = environment.given(in_process.planned(DESIGN).entries[0].cell, os.environ)
+    return ["env", *(f"{name}={value}" for name, value in given.items() if value != UNSET)]
+
+
 def _hyperfine(steps: int, folder: Path, seed: int) -> tuple[float, list[float]]:
     commands = [shlex.join([sys.executable, "-m", "benchmarks.two_arms", level, str(steps)]) for level in LEVELS]
-    whole = timed_program("hyperfine", "-N", "--runs", _PAIRS, "--export-json", folder / "out.json", *commands)
+    whole = timed_program(
+        *_as_a_rank(), "hyperfine", "-N", "--runs", _PAIRS, "--export-json", folder / "out.json", *commands
+    )
     return whole.seconds, _paired(*(each["times"] for each in json.loads((folder / "out.json").read_text())["results"]))
 
 
 def _pyperf(steps: int, folder: Path, seed: int) -> tuple[float, list[float]]:
     """With its loops given, it spends no launch on calibration."""
-    shape = f"--processes={_PAIRS}", f"--loops={steps}", "--values=1", "--warmups=0", "--inherit-environ=TMPDIR"
-    whole = timed("benchmarks.two_arms", "pyperf", *shape, "--output", folder / "out.json")
+    shape = f"--processes={_PAIRS}", f"--loops={steps}", "--values=1", "--warmups=0", "--copy-env"
+    whole = timed_program(
+        *_as_a_rank(), sys.executable, "-m", "benchmarks.two_arms", "pyperf", *shape, "--output", folder / "out.json"
+    )
     found = json.loads((folder / "out.json").read_text())["benchmarks"]
     return whole.seconds, _paired(*([run["values"][0] for run in each["runs"]] for each in found))
 

@@ -3,7 +3,7 @@
     python -m benchmarks.two_arms shm|socket STEPS                  a whole process, for hyperfine
     python -m benchmarks.two_arms pyperf [pyperf's options]         both arms, timed from inside
 
-Like factorbench, it imports once and forks its second rank.
+Like factorbench, it imports once and forks its second rank. The caller gives it a rank's variables.
 """
 
 import os
@@ -20,7 +20,6 @@ WARM_UP_STEPS = 4
 @cache
 def _launch(level: str) -> Callable[[int], float]:
     """Gives a function that takes steps on both ranks, and says how long they took."""
-    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE", GLOO_SOCKET_IFNAME="lo")
     import gc
 
     import torch._dynamo  # noqa: F401

@@ -42,6 +42,9 @@ def given(cell: Cell, inherited: Mapping[str, str], node: int = 0) -> dict[str, 
     elif not cell.definition.command:
         if cell.nodes == 1:
             variables["GLOO_SOCKET_IFNAME"] = LOOPBACK
+        # glibc gives freed tensors back to the kernel in some launches and not in others, which moves a step by
+        # several percent. Kept, they are reused as a GPU's caching allocator reuses them.
+        variables |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
         # Inductor would otherwise compile a test program for each vector width, for 15 s in every launch.
         variables["TORCHINDUCTOR_VEC_ISA_OK"] = inherited.get("TORCHINDUCTOR_VEC_ISA_OK", "1")
     return variables | factors.variables(cell)
