@@ -10,7 +10,7 @@ import pandas as pd
 from factorbench.analysis import intervals, mechanism, rooflines, scaling_laws, space, telemetry
 from factorbench.errors import BadInput
 from factorbench.hardware import data_sheets
-from factorbench.store.reader import Run
+from factorbench.store.reader import Run, in_words
 
 STUDY_METRICS = {
     "pcie_sent_bytes_per_second": "PCIe use",
@@ -28,24 +28,8 @@ _STUDY_JOBS = 7
 
 def counted(run: Run) -> pd.DataFrame:
     """The trials of the estimates, in the design's order of levels, each with its `cell` in words."""
-    design = run._record.design
-    trials = run._counted
-    order = {
-        "workload": [each.label for each in design.workloads],
-        **dict(zip(run._factors, design.factors.values(), strict=True)),
-    }
-    ranks = {
-        name: trials[name].astype(str).map({level: at for at, level in enumerate(levels)})
-        for name, levels in order.items()
-    }
-    trials = trials.loc[pd.DataFrame(ranks).sort_values(list(order), kind="stable").index]
-    return trials.assign(cell=_words(trials, run._factors))
-
-
-def _words(trials: pd.DataFrame, factors: list[str]) -> list[str]:
-    return [
-        ", ".join(f"{name}={row[name]}" for name in factors) for row in trials[["trial", *factors]].to_dict("records")
-    ]
+    trials = run._in_order(run._counted)
+    return trials.assign(cell=in_words(trials, run._factors))
 
 
 def _at_baseline(trials: pd.DataFrame, factors: list[str]) -> pd.DataFrame:
@@ -185,7 +169,9 @@ def _communication(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
     if not found:
         return pd.DataFrame()
     # Cells are alike if only the link or, at the same batch for a device, the device count tells them apart.
-    like = _words(trials, ["device_batch", *(name for name in run._factors if name not in ("interconnect", "devices"))])
+    like = in_words(
+        trials, ["device_batch", *(name for name in run._factors if name not in ("interconnect", "devices"))]
+    )
     rows = trials.assign(like=like).join(pd.DataFrame.from_dict(found, "index"), on="trial", how="inner")
     return pd.DataFrame(list(_mechanism_rows(rows)))
 

@@ -10,6 +10,7 @@ from scipy import special
 from factorbench.analysis import intervals
 from factorbench.analysis.cells import Floats
 from factorbench.analysis.effects import Effect, exponential
+from factorbench.store.reader import in_words
 
 _FEWEST_BLOCKS = 5
 _DRIFT, _LONE_DRIFT = 0.03, 0.25
@@ -46,10 +47,7 @@ def outlying_blocks(effects: Sequence[Effect], linear: bool) -> pd.DataFrame:
 
 def turn_logs(trials: pd.DataFrame, turns: pd.DataFrame, factors: Sequence[str]) -> pd.DataFrame:
     """Each turn of `trials`: its `workload`, `cell` in words, `launch`, `turn`, and log time for a unit as `y`."""
-    cells = [
-        ", ".join(f"{name}={level}" for name, level in row.items()) for row in trials[list(factors)].to_dict("records")
-    ]
-    known = trials[["trial", "workload"]].assign(cell=cells or "")
+    known = trials[["trial", "workload"]].assign(cell=in_words(trials, factors) or "")
     joined = known.merge(turns[["trial", "turn", "seconds", "units"]], on="trial").rename(columns={"trial": "launch"})
     return joined.assign(y=np.log((joined.seconds / joined.units).to_numpy(float)))
 

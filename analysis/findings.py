@@ -92,7 +92,7 @@ def of_run(run: Run, price: float | None = None, **options: Unpack[Options]) -> 
         "variance": variance.between_and_within(logs),
         "compilation": costs.compilation(counted, factors),
         "bandwidth": costs.bandwidth(counted, factors),
-        "cells": _cells(counted, factors, record),
+        "cells": _cells(run),
         "excluded": left_out[["trial", "workload", *factors, "status", "evidence", "superseded", "excluded_because"]],
         "skipped": pd.DataFrame(
             [(each.workload, dict(each.levels), each.reason) for each in record.skipped],
@@ -134,7 +134,8 @@ def _estimates(study: Experiment, main: list[Effect]) -> dict[str, pd.DataFrame]
     }
 
 
-def _cells(trials: pd.DataFrame, factors: list[str], record: RunRecord) -> pd.DataFrame:
+def _cells(run: Run) -> pd.DataFrame:
+    trials, factors = run._counted, run._factors
     same = [
         "measure",
         "unit",
@@ -150,16 +151,7 @@ def _cells(trials: pd.DataFrame, factors: list[str], record: RunRecord) -> pd.Da
     grouped = trials.groupby(["workload", *factors])
     table = grouped[same].first().join(grouped[mean].mean()).join(grouped[["steps", "skipped_steps"]].sum())
     table = table.assign(units_per_second=1 / grouped.seconds_per_unit.mean(), n=grouped.size()).reset_index()
-    order = {
-        "workload": [each.label for each in record.design.workloads],
-        **dict(zip(factors, record.design.factors.values(), strict=True)),
-    }
-
-    def position(column: "pd.Series[str]") -> "pd.Series[int]":
-        listed = list(order[str(column.name)])
-        return column.map(lambda level: listed.index(str(level)) if str(level) in listed else len(listed))
-
-    return table.sort_values(list(order), key=position, ignore_index=True)
+    return run._in_order(table).reset_index(drop=True)
 
 
 def _of_estimates(tables: dict[str, pd.DataFrame]) -> Iterator[str]:

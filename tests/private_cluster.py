@@ -33,7 +33,8 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
-NodeName=alpha,beta CPUs=64
+GresTypes=gpu
+NodeName=alpha,beta CPUs=64 Gres=gpu:4
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=cheap Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
@@ -80,6 +81,10 @@ class Cluster:
         (root / "slurm.conf").write_text(CONFIGURATION.format(root=root))
         (root / "hosts").write_text("127.0.0.1 localhost\n10.77.0.1 login\n10.77.0.2 alpha\n10.77.0.3 beta\n")
         (root / "tmp").mkdir()
+        # Slurm hands these out as it would GPUs, and a test may put the stub NVML behind them.
+        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-3] Flags=nvidia_gpu_env\n")
+        for number in range(4):
+            (root / f"gpu{number}").symlink_to("/dev/null")
         (root / "key").write_bytes(os.urandom(128))
         (root / "key").chmod(0o600)
         private = ["--net", "--uts", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -113,8 +118,8 @@ class Cluster:
     def call(self, *arguments):
         return self.start(*arguments).communicate(timeout=300)[0]
 
-    def submit(self, *arguments):
-        return self.start(sys.executable, "-m", "factorbench", "run", "--launcher", "slurm", *arguments)
+    def submit(self, *arguments, platform=("--platform", "cpu")):
+        return self.start(sys.executable, "-m", "factorbench", "run", "--launcher", "slurm", *platform, *arguments)
 
     def processes(self, word, host=None):
         """Those whose command line holds `word`."""

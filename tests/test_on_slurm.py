@@ -121,12 +121,10 @@ def test_tensorflow_on_two_hosts_computes_what_it_does_on_one(cluster):
 
 
 def test_the_sbatch_example_runs_a_torchrun_script_across_hosts(cluster, monkeypatch):
-    # Less the GPUs, which this cluster lacks.
-    script = (EXAMPLES / "study.sbatch").read_text().replace("#SBATCH --gpus-per-node=4\n", "")
-    Path("job").write_text(script)
     monkeypatch.setenv("FACTORBENCH", str(Path(sys.executable).with_name("factorbench")))
     text = f"workloads: [{{name: mine, command: [torchrun, {EXAMPLES / 'torchrun_script.py'}]}}]\nfixed: {{nodes: 2}}\n"
-    finished(cluster.start("sbatch", "--wait", "--output=log", "job", design(text + BRIEF), "run", "--blocks=1"))
+    job = EXAMPLES / "study.sbatch", design(text + BRIEF), "run", "--blocks=1", "--platform=cpu"
+    finished(cluster.start("sbatch", "--wait", "--output=log", *job))
     run = factorbench.load("run")
     assert hosts_of(run) == [["alpha", "beta"]]
     assert run.trials[["measure", "evidence.devices"]].values.tolist() == [["step_time", "verified"]]
@@ -135,16 +133,15 @@ def test_the_sbatch_example_runs_a_torchrun_script_across_hosts(cluster, monkeyp
 def test_the_cuda_path_gives_each_node_its_gpus_and_reads_their_sensors(cluster, stub_nvml, scripted, monkeypatch):
     monkeypatch.setenv(TENSORFLOW_PYTHON, scripted)
     monkeypatch.setenv("SCRIPT", json.dumps({"host": {"slowdown": 1.5}}))
-    text = "workloads: resnet50:tensorflow\nfactors: {interconnect: [p2p, host]}\nfixed: {devices: 8, nodes: auto}\n"
+    text = "workloads: resnet50:tensorflow\nfactors: {interconnect: [p2p, host]}\nfixed: {devices: 4, nodes: auto}\n"
     text += "controls: off\nsolo_blocks: 0\nblocks: 2\n"
-    line = f"{sys.executable} -m factorbench run {design(text + BRIEF)} --launcher slurm --out run"
-    finished(cluster.start("sbatch", "--wait", "--nodes=2", "--output=log", f"--wrap={line}"))
+    finished(cluster.submit(design(text + BRIEF), "--out", "run", "--sbatch", "-N2 --gpus-per-node=2", platform=()))
     run = factorbench.load("run")
     found = findings.of_run(run)
     (effect,) = found.as_json()["effects"]
     assert (effect["ratio"], effect["evidence"]) == (pytest.approx(1.5, rel=0.01), "verified")
-    assert found.source == "Measured on CUDA (2 nodes, each 4 × Stub GPU, NVLink (NV18))"
-    assert set(run.telemetry.device) == {"host"} | {f"{node}gpu{at}" for node in ("", "node1.") for at in range(4)}
+    assert found.source == "Measured on CUDA (2 nodes, each 2 × Stub GPU, NVLink (NV18))"
+    assert set(run.telemetry.device) == {"host"} | {f"{node}gpu{at}" for node in ("", "node1.") for at in range(2)}
 
 
 def test_a_stranger_on_the_control_port_is_turned_away_and_the_run_goes_on(cluster):

@@ -5,6 +5,7 @@ import html
 import io
 import os
 import warnings
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -65,6 +66,12 @@ def column_of(factor: str) -> str:
     return f"factor.{factor}" if factor in (*_COPIED, *_DERIVED, *_OF_QUALITY, "cell", "n") else factor
 
 
+def in_words(trials: pd.DataFrame, factors: Sequence[str]) -> list[str]:
+    """Each row's levels, as `a=1, b=2`."""
+    rows = trials[["trial", *factors]].to_dict("records")
+    return [", ".join(f"{name}={row[name]}" for name in factors) for row in rows]
+
+
 def worst(statuses: set[str]) -> str:
     return next((status for status in _WORST_FIRST if status in statuses), "unknown")
 
@@ -121,6 +128,17 @@ class Run:
     def _counted(self) -> pd.DataFrame:
         """The trials on which the main estimates rest."""
         return self.trials[self.trials.included & (self.trials.role == "main") & ~self.trials.check]
+
+    def _in_order(self, table: pd.DataFrame) -> pd.DataFrame:
+        """By workload and then by each factor, as the design lists them."""
+        design = self._record.design
+        order = dict(zip(self._factors, design.factors.values(), strict=True))
+        order = {"workload": tuple(each.label for each in design.workloads), **order}
+        ranks = {
+            name: table[name].astype(str).map({level: at for at, level in enumerate(levels)})
+            for name, levels in order.items()
+        }
+        return table.loc[pd.DataFrame(ranks).sort_values(list(order), kind="stable").index]
 
     @cached_property
     def turns(self) -> pd.DataFrame:
