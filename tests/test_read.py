@@ -200,6 +200,12 @@ def test_a_trace_is_read_from_between_another_ranks_lines(tmp_path):
     assert detect.read_path(tmp_path / "job.out").values["exposed_communication_seconds"] == 3
 
 
+@pytest.mark.parametrize("form", ["{}, {}", " {},  {} ", "{};{}", "{}\t{}", '"{}"," {}"'])
+def test_a_gpu_query_is_read_however_a_spreadsheet_saved_it(tmp_path, form):
+    (tmp_path / "gpu.csv").write_text(f"{form.format('power.draw [W]', 'index')}\n{form.format('71.5 W', 3)}\n")
+    assert detect.read_path(tmp_path / "gpu.csv").tables["query_gpu_samples"] == [{"power.draw [W]": 71.5, "index": 3}]
+
+
 def test_exposed_communication_by_hand(tmp_path):
     (tmp_path / "trace.json").write_text(json.dumps(TRACE))
     assert detect.read_path(tmp_path / "trace.json").values["exposed_communication_seconds"] == 3

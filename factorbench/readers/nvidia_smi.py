@@ -41,8 +41,10 @@ def _dmon(lines: Iterable[str], passed_over: list[int]) -> Iterator[dict[str, ob
 def _query(lines: Iterable[str], passed_over: list[int]) -> Iterator[dict[str, object]]:
     names: list[str] = []
     for line in lines:
-        cells = [cell.strip() for cell in line.split(",")]
-        if QUERY_HEADER.match(line):
+        # A spreadsheet saves the file with quotes, or with another separator.
+        separator = ";" if ";" in line else "," if "," in line else "\t"
+        cells = [cell.strip(' "\t\r\n') for cell in line.split(separator)]
+        if QUERY_HEADER.match(", ".join(cells)):
             names = cells
             continue
         values = [_VALUE.fullmatch(cell) for cell in cells]
