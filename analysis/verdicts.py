@@ -1,5 +1,6 @@
 """From estimates to one of four verdicts."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from scipy import special
 from factorbench.analysis.intervals import ALPHA, Estimate
 
 _POWER = 0.8
-_MOST_BLOCKS = 10_000
+_CANDIDATES = range(2, 101), range(110, 10_001, 10)
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,18 @@ def _blocks_needed(estimate: Estimate, margin: float, family: int) -> int | None
     """For a new run to reach either verdict four times in five, if this run's effect and spread are the true ones."""
     if not _testable(estimate):
         return None
-    blocks = np.arange(max(2, estimate.n + 1), _MOST_BLOCKS + 1)
-    blocks = blocks[(blocks <= 100) | (blocks % 10 == 0)]
-    error, size = estimate.error * np.sqrt(estimate.n / blocks), abs(estimate.value)
+    # Most answers are small, so those are tried first.
+    for blocks in _CANDIDATES:
+        counts = np.arange(blocks.start, blocks.stop, blocks.step)
+        error, size = estimate.error * np.sqrt(estimate.n / counts), abs(estimate.value)
+        detected = size / error >= _quantiles(blocks, 1 - ALPHA / 2 / family) + _quantiles(blocks, _POWER)
+        critical, freedom = _quantiles(blocks, 1 - ALPHA / family), counts - 1
+        inside = sum(special.stdtr(freedom, (margin + side * size) / error - critical) for side in (-1, 1)) - 1
+        if len(enough := counts[(detected | (inside >= _POWER)) & (freedom >= estimate.n)]):
+            return int(enough[0])
+    return None
 
-    def quantile(chance: float) -> np.ndarray:
-        return np.asarray(special.stdtrit(blocks - 1, chance))
 
-    detected = size / error >= quantile(1 - ALPHA / 2 / family) + quantile(_POWER)
-    critical = quantile(1 - ALPHA / family)
-    inside = sum(special.stdtr(blocks - 1, (margin + side * size) / error - critical) for side in (-1, 1)) - 1
-    enough = blocks[detected | (inside >= _POWER)]
-    return int(enough[0]) if len(enough) else None
+@functools.lru_cache
+def _quantiles(blocks: range, chance: float) -> np.ndarray:
+    return np.asarray(special.stdtrit(np.array(blocks) - 1, chance))

@@ -7,6 +7,7 @@ and prints how long they took. `bare` trains factorbench's own model, and `libra
 import itertools
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ class _Translator(nn.Module):
         self.positions = torch.tensor(transformer.positions(shape.width))
         self.dropout = nn.Dropout(transformer.DROPOUT)
         sizes = shape.width, shape.heads, shape.layers, shape.layers, shape.feed_forward
+        warnings.filterwarnings("ignore", "enable_nested_tensor")  # It speeds up inference only.
         self.layers = nn.Transformer(*sizes, transformer.DROPOUT, batch_first=True, norm_first=True)
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:

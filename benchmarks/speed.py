@@ -11,6 +11,7 @@ from factorbench.hardware.host import this_host
 
 PARTS = {
     "answer": time_to_answer.rows,
+    "noise": time_to_answer.profile,
     "agreement": trust.agreement,
     "false-alarms": trust.false_alarms,
     "steps": step_time.rows,

@@ -107,6 +107,10 @@ def _neighbour(seed: int) -> Iterator[None]:
         process.join()
 
 
+def _beside(host: str, seed: int) -> contextlib.AbstractContextManager[None]:
+    return _neighbour(seed) if "neighbour" in host else contextlib.nullcontext()
+
+
 def advantage(other: _Tally, ours: _Tally) -> Interval:
     """A bootstrap of the two variances. The F distribution would trust in normal tails, which timings lack."""
 
@@ -120,6 +124,24 @@ def advantage(other: _Tally, ours: _Tally) -> Interval:
     reach = math.log(stats.f.ppf(0.975, len(samples[0]) - 1, len(samples[1]) - 1))
     ends = value, min(found.low, value - reach), max(found.high, value + reach)
     return Interval(*(other.pair_seconds / ours.pair_seconds * math.exp(each) for each in ends))
+
+
+def profile(scale: float) -> Iterator[Row]:
+    """What is left for turns to cancel. Noise that is new in every round is beyond any schedule."""
+    for host in _TARGETS:
+        with tempfile.TemporaryDirectory() as folder, _beside(host, 1):
+            seconds, log_ratios = _ours("turns", Path(folder), 1)
+            run = factorbench.load(Path(folder, "run"))
+            turns = run.turns.merge(run.trials[["trial", "block", "interconnect"]])
+        logs = turns.assign(y=np.log(turns.seconds)).pivot(index=["block", "turn"], columns="interconnect", values="y")
+        rounds = (logs[LEVELS[1]] - logs[LEVELS[0]]).groupby("block")
+        spread, count = math.sqrt(rounds.var().mean()), rounds.size().mean()
+        memory = statistics.fmean(each.autocorr() for _, each in rounds)
+        result = f"A round's log ratio has SD {spread:.3f} and lag-1 correlation {memory:.2f}. "
+        result += f"{count:.0f} rounds of {turns.steps.mean():.1f} steps leave {spread / math.sqrt(count):.3f}; "
+        result += f"{len(log_ratios)} blocks showed {statistics.stdev(log_ratios):.3f}. "
+        result += f"{turns.seconds.sum() / seconds:.0%} of the wall time is timed"
+        yield Row(f"Noise under `turns` {host}", result, "", "")
 
 
 def _steps_in_a_trial() -> int:
@@ -139,8 +161,7 @@ def rows(scale: float) -> Iterator[Row]:
     tallies = {(host, name): _Tally() for host in _TARGETS for name in tools}
     for number in range(max(1, round(3 * scale))):
         for seed, (host, name) in enumerate(random.Random(number).sample(list(tallies), len(tallies)), 100 * number):
-            beside = _neighbour(seed) if "neighbour" in host else contextlib.nullcontext()
-            with tempfile.TemporaryDirectory() as folder, beside:
+            with tempfile.TemporaryDirectory() as folder, _beside(host, seed):
                 seconds, log_ratios = tools[name](Path(folder), seed)
             tallies[host, name].seconds += seconds
             tallies[host, name].log_ratios += log_ratios

@@ -21,6 +21,7 @@ from factorbench.hardware.nvml import Inventory
 from factorbench.hardware.topology import Gpu
 
 BRIEF = "timing: {rounds: 3, steps: 2, warm_up_seconds: 0, lead_in_seconds: 0}\n"
+_CHECKED = {}
 
 
 def gpu(index, **changes):
@@ -53,7 +54,11 @@ def run(design, out, interpreter=None, script=None, platform=None, deadline=None
         on = dataclasses.replace(on, interpreters={"torch": interpreter, "tensorflow": interpreter})
     environment = {**os.environ, "SCRIPT": json.dumps(script or {})}
     made = planned(design, on, environment, platform)
-    conduct(made, resume.record_of(made, preflight.check(made, environment), []), design, out, environment, deadline)
+    # Checking a real framework costs its import, and gives the same answer each time.
+    key = object() if interpreter else (made.design.platform, *made.frameworks)
+    if key not in _CHECKED:
+        _CHECKED[key] = preflight.check(made, environment)
+    conduct(made, resume.record_of(made, _CHECKED[key], []), design, out, environment, deadline)
     return factorbench.load(out)
 
 

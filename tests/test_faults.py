@@ -82,6 +82,11 @@ class Study:
         self.note_finished()
         assert self.finished
 
+    def signal_a_rank(self, number):
+        while True:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return self.random.choice(until(self.ranks, 60)).send_signal(number)
+
     def note_finished(self):
         for attempt in folder.read_attempts(self.out)[0]:
             if attempt.sound == len(attempt.trials):
@@ -124,22 +129,18 @@ def study(tmp_path, scripted, stub_nvml):
 
 
 def cases(*real):
-    """Real frameworks start slowly, so they take half of the seeds."""
+    """Real programs start slowly, so they take half of the seeds."""
     return [(kind, seed) for kind in ("scripted", *real) for seed in (SEEDS if kind == "scripted" else SEEDS[::2])]
 
 
 @pytest.mark.parametrize(
     ("number", "kind", "seed"),
-    [(signal.SIGKILL, *each) for each in cases("torch", "command")]
-    + [(signal.SIGSTOP, *each) for each in cases("command")],
+    [(signal.SIGKILL, *each) for each in cases("command")] + [(signal.SIGSTOP, *each) for each in cases("command")],
 )
 def test_a_killed_or_stopped_rank_costs_its_own_group_at_most(study, number, kind, seed):
     one = study(kind, seed)
     one.run_to_a_random_moment()
-    while True:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            one.random.choice(until(one.ranks, 30)).send_signal(number)
-            break
+    one.signal_a_rank(number)
     one.ended()
     one.note_finished()
     # A rank that had already given its evidence costs nothing.
@@ -147,7 +148,7 @@ def test_a_killed_or_stopped_rank_costs_its_own_group_at_most(study, number, kin
     one.resumes_whole()
 
 
-@pytest.mark.parametrize(("kind", "seed"), cases("torch", "command"))
+@pytest.mark.parametrize(("kind", "seed"), cases("command"))
 def test_a_killed_conductor_takes_its_ranks_along(study, kind, seed):
     one = study(kind, seed)
     one.run_to_a_random_moment()
@@ -155,6 +156,19 @@ def test_a_killed_conductor_takes_its_ranks_along(study, kind, seed):
     one.ended()
     one.note_finished()
     assert len(one.finished) < 2 * BLOCKS
+    one.resumes_whole()
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_real_ranks_that_share_memory_leave_nothing_when_one_and_then_the_conductor_is_killed(study, seed):
+    one = study("torch", seed)
+    one.run_to_a_random_moment()
+    one.signal_a_rank(signal.SIGKILL)
+    time.sleep(one.random.uniform(0, 0.3))
+    until(one.ranks, 60)
+    one.conductor.kill()
+    one.ended()
+    one.note_finished()
     one.resumes_whole()
 
 

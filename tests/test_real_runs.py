@@ -9,6 +9,17 @@ from factorbench.hardware import namespaces
 from tests.support import BRIEF, run
 
 TINY = "platform: cpu\nblocks: 1\ncontrols: off\n" + BRIEF
+# XLA takes minutes over all sixteen blocks. These three hold each kind: projected, plain and strided.
+SHALLOW_RESNET = """
+from factorbench.workloads import resnet50
+from factorbench.workloads.resnet50 import in_tensorflow
+
+FRAMEWORK, BATCH = "tensorflow", 4
+
+def build(setting):
+    resnet50.STAGES = (2, 1)
+    return in_tensorflow.build(setting)
+"""
 
 
 def losses(done):
@@ -46,8 +57,9 @@ def test_a_compiler_that_is_silently_off_is_contradicted(tmp_path):
 
 
 def test_tensorflow_trains_on_two_logical_devices_under_xla_and_loss_scaling(tmp_path):
-    design = "workloads: resnet50:tensorflow\nfixed: {size: tiny, devices: 2, compiler: xla, precision: fp16}\n"
-    done = run(design + TINY.replace("rounds: 3", "rounds: 20"), tmp_path)
+    (tmp_path / "shallow.py").write_text(SHALLOW_RESNET)
+    design = f"workloads: {tmp_path}/shallow.py\nfixed: {{size: tiny, devices: 2, compiler: xla, precision: fp16}}\n"
+    done = run(design + TINY.replace("rounds: 3", "rounds: 20"), tmp_path / "run")
     (trial,) = done.trials.to_dict("records")
     assert [trial[f"evidence.{name}"] for name in ("devices", "compiler", "precision")] == ["verified"] * 3
     assert trial["units"] == 40 * 2 * 4

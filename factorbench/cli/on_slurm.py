@@ -22,8 +22,7 @@ def run(request: Request, arguments: Sequence[str], sbatch: str | None) -> int:
         design = submission.form_of(request.file, request.platform)
         path = request.out or resume.folder_for_job(design)
         request.path = None if request.smoke else path
-        fixed = ["run", "--launcher=slurm", f"--platform={design.platform}"]
-        fixed += [] if request.smoke and not request.out else [f"--out={path}"]
+        fixed = ["run", "--launcher=slurm", f"--platform={design.platform}", f"--out={path}"]
         own = output.option("--sbatch", sbatch or "", shlex.split)
         return submission.submit(design, [*fixed, *arguments], own, path)
     if sbatch is not None:

@@ -12,6 +12,7 @@ from factorbench.conductor.cluster import slurm
 from factorbench.design.model import Design
 from factorbench.design.parse import DesignFile
 from factorbench.errors import BadInput, RunFailed
+from factorbench.store.writer import JOB_LOGS
 
 _PROCESSORS_FOR_A_GPU = 4
 _LONGEST_PAUSE_SECONDS = 15
@@ -65,9 +66,9 @@ def resources(design: Design, own: Sequence[str]) -> list[str]:
 
 
 def submit(design: Design, arguments: Sequence[str], own: Sequence[str], path: Path) -> int:
-    """Runs `factorbench ARGUMENTS` in a job, whose output is shown and kept beside `path`. Gives its exit status."""
+    """Runs `factorbench ARGUMENTS` in a job, whose output is shown and kept in `path`. Gives its exit status."""
     options = [f"--job-name={design.name}", "--ntasks-per-node=1", "--requeue", *resources(design, own), *own]
-    logs = [path.absolute().with_name(f"{path.absolute().name}.slurm.{end}") for end in ("out", "err")]
+    logs = [path.absolute() / name for name in JOB_LOGS]
     options += ["--parsable", "--open-mode=append"]
     options += [f"--{name}={str(log).replace('%', '%%')}" for name, log in zip(("output", "error"), logs, strict=True)]
     script = f"#!/bin/sh\nexec {shlex.join([sys.executable, '-m', 'factorbench', *arguments])}\n"
@@ -75,7 +76,7 @@ def submit(design: Design, arguments: Sequence[str], own: Sequence[str], path: P
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
-        logs[0].parent.mkdir(parents=True, exist_ok=True)
+        path.mkdir(parents=True, exist_ok=True)
         for log in logs:
             log.touch()
     except OSError as error:
