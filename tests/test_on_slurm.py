@@ -19,6 +19,21 @@ from tests.support import BRIEF, command, until
 pytestmark = pytest.mark.cluster
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SLEEPER = Path(__file__).parent / "doubles/sleeper.py"
+LINE_IN_KERAS = """
+import keras
+import numpy as np
+from factorbench import Training
+
+BATCH = 4
+
+def build(setting):
+    return Training(
+        model=keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")]),
+        batches=lambda rank: [(np.ones((4, 1), "float32"), np.full((4, 1), 1 + 2 * rank, "float32"))],
+        loss=lambda output, target: keras.ops.mean((output - target) ** 2) / 2,
+        optimizer=lambda _: keras.optimizers.SGD(0.1),
+    )
+"""
 SLEEPING = f"""
 workloads:
   - {{name: one, command: ["{{python}}", {SLEEPER}, "{{pause}}", steps, "1000"]}}
@@ -111,13 +126,19 @@ def test_torch_ranks_on_two_hosts_compute_what_they_do_on_one(cluster):
 
 
 def test_tensorflow_on_two_hosts_computes_what_it_does_on_one(cluster):
-    text = "workloads: resnet50:tensorflow\nfactors: {nodes: [1, 2]}\nfixed: {size: tiny}\ncontrols: off\nblocks: 1\n"
+    # Tiny ResNet amplifies the order of a sum into percents within three steps, which would hide a wrong gradient.
+    Path("line.py").write_text(LINE_IN_KERAS)
+    text = "workloads: line.py\nfactors: {nodes: [1, 2]}\ncontrols: off\nblocks: 1\n"
     finished(cluster.submit(design(text + BRIEF), "--out", "run"))
     run = factorbench.load("run")
     assert sorted(hosts_of(run)) == [["alpha"], ["alpha", "beta"]]
     assert run.trials.units.tolist() == [6 * 8] * 2
     losses = run.steps.merge(run.trials[["trial", "nodes"]]).pivot(index="step", columns="nodes").loss
-    assert losses["1"].iloc[0] == pytest.approx(losses["2"].iloc[0], rel=0.01)
+    # By hand: the replicas' mean gradient is w - 2, so w's distance from 2 shrinks by a tenth in each step.
+    # Three steps come before the first timed one, and the targets' own variance of 1 stays.
+    by_hand = [((2 * 0.9**step) ** 2 + 1) / 2 for step in range(3, 9)]
+    assert losses["1"].tolist() == pytest.approx(by_hand, rel=1e-5)
+    assert losses["2"].tolist() == pytest.approx(by_hand, rel=1e-5)
 
 
 def test_the_sbatch_example_runs_a_torchrun_script_across_hosts(cluster, monkeypatch):

@@ -71,7 +71,10 @@ def serve(job):
         time.sleep(script.get("sleep", 0))
         if via and via.startswith("P2P") and job.rank == 0 and "STUB_TRAFFIC" in os.environ:
             counter = Path(os.environ["STUB_TRAFFIC"])
-            counter.write_text(str(int(counter.read_text()) + turn.steps * GRADIENT_BYTES // 1024))
+            # Replaced whole, since a fault test may stop this rank at any moment.
+            grown = counter.with_name(f"traffic-{os.getpid()}")
+            grown.write_text(str(int(counter.read_text()) + turn.steps * GRADIENT_BYTES // 1024))
+            grown.replace(counter)
         steps = [step * noise.lognormvariate(0, 0.002) for _ in range(turn.steps)]
         moved = turn.steps * GRADIENT_BYTES * (job.devices > 1)
         on_socket = job.interconnect != "shm"
