@@ -20,7 +20,6 @@ class Timed:
     """Start-up included."""
     megabytes: float
     """Resident, at its peak."""
-    output: str
 
 
 def timed(module: str, *arguments: object) -> Timed:
@@ -28,20 +27,15 @@ def timed(module: str, *arguments: object) -> Timed:
 
 
 def timed_program(*arguments: object) -> Timed:
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+    with tempfile.TemporaryFile("w+") as errors:
         begun = time.perf_counter()
-        process = subprocess.Popen(list(map(str, arguments)), stdout=output, stderr=errors)
+        process = subprocess.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - begun, os.waitstatus_to_exitcode(status)
-        output.seek(0)
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{errors.read()[-2000:]}\n{' '.join(map(str, arguments))} exited with {process.returncode}")
-        return Timed(seconds, usage.ru_maxrss / 1024, output.read())
-
-
-def tell(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+        return Timed(seconds, usage.ru_maxrss / 1024)
 
 
 def compile_package() -> None:

@@ -6,7 +6,8 @@ import tempfile
 import time
 
 from benchmarks import step_time, time_to_answer, trust, waiting
-from benchmarks.measuring import compile_package, tell
+from benchmarks.measuring import compile_package
+from factorbench.cli.output import tell
 from factorbench.hardware.host import this_host
 
 PARTS = {

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import in_process
-from benchmarks.measuring import Row, paired_ratio, tell, verdict
+from benchmarks.measuring import Row, paired_ratio, verdict
+from factorbench.cli.output import tell
 from factorbench.conductor import environment, group, pacing
 from factorbench.conductor.berth import Site
 from factorbench.conductor.trial import LiveTrial

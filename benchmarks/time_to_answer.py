@@ -21,8 +21,9 @@ from scipy import stats
 
 import factorbench
 from benchmarks import in_process
-from benchmarks.measuring import Interval, Row, tell, timed, timed_program, verdict
+from benchmarks.measuring import Interval, Row, timed, timed_program, verdict
 from benchmarks.two_arms import DESIGN, LEVELS
+from factorbench.cli.output import tell
 from factorbench.conductor import environment
 from factorbench.design.factors.variable import UNSET
 

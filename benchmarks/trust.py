@@ -12,9 +12,10 @@ from scipy import stats
 
 import factorbench
 from benchmarks import in_process
-from benchmarks.measuring import Interval, Row, tell, verdict
+from benchmarks.measuring import Interval, Row, verdict
 from benchmarks.two_arms import DESIGN, LEVELS
 from factorbench.analysis import main_effects
+from factorbench.cli.output import tell
 from factorbench.conductor import resume
 from factorbench.conductor.run import conduct
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import factorbench
 from benchmarks import in_process
-from benchmarks.measuring import Interval, Row, geometric_mean, paired_ratio, tell, timed, verdict
+from benchmarks.measuring import Interval, Row, geometric_mean, paired_ratio, timed, verdict
+from factorbench.cli.output import tell
 from factorbench.conductor import resume
 from factorbench.store import folder, writer
 from factorbench.store.records import TABLES, Measured

@@ -2,7 +2,6 @@
 
 import contextlib
 import selectors
-import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -58,8 +57,7 @@ class Arm:
         """Take a berth on each node. Nothing runs yet."""
         cell = self._cell
         self._logs.mkdir()
-        folder = scratch.make()
-        self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = self._stack.enter_context(scratch.folder())
         listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(str(folder / SOCKET_NAME))
         listener.listen(socket.SOMAXCONN)

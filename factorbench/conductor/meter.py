@@ -45,7 +45,7 @@ class Meter:
         if len(self._berths) == 1:
             found = [self._berths[0].read(gauges)]
         else:
-            # Gauges take a third of a second on a node of eight GPUs, so the nodes are read at once.
+            # Some gauges watch each GPU's bus for a while, so the nodes are read at once.
             with ThreadPoolExecutor(len(self._berths)) as pool:
                 found = list(pool.map(lambda berth: berth.read(gauges), self._berths))
         counted, gauged = (_summed(each[part] for each in found) for part in (0, 1))

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import shutil
 import subprocess
 from collections.abc import Mapping
 from importlib import metadata
@@ -34,18 +33,16 @@ def check(plan: Plan, inherited: Mapping[str, str]) -> Software:
 
 def ask(interpreter: str, module: str, request: object, variables: Mapping[str, str]) -> tuple[Any, str]:
     """Run one short worker job. Gives its answer, or None, and its last lines."""
-    folder = scratch.make()
     try:
-        job = processes.spawn(processes.command(interpreter, module, request), variables, folder / "log")
-        try:
-            processes.wait([job], _PROBE_SECONDS)
-        finally:
-            processes.end([job])
-        output, tail = (folder / "log").read_text(errors="replace"), failure.tail(folder / "log")
+        with scratch.folder() as folder:
+            job = processes.spawn(processes.command(interpreter, module, request), variables, folder / "log")
+            try:
+                processes.wait([job], _PROBE_SECONDS)
+            finally:
+                processes.end([job])
+            output, tail = (folder / "log").read_text(errors="replace"), failure.tail(folder / "log")
     except OSError as error:
         raise RunFailed(f"cannot start {interpreter}: {error}") from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
     return json.loads(output.rpartition(PROBE_MARK)[2].splitlines()[0]) if PROBE_MARK in output else None, tail
 
 

@@ -118,10 +118,9 @@ def _keys(record: RunRecord) -> set[tuple[int, str]]:
     """Of all the groups that a finished run holds."""
     design = record.design
     checked = check_names(design, record.groups)
-    checks = design.solo_blocks if design.schedule == "turns" else 0
     return {
         *itertools.product(range(1, record.blocks + 1), record.groups),
-        *itertools.product(range(1, checks + 1), checked),
+        *itertools.product(range(1, design.check_blocks + 1), checked),
     }
 
 

@@ -1,11 +1,13 @@
 """An arm's private folder: its control socket, its rendezvous and its compile caches."""
 
+import contextlib
 import os
 import re
 import shutil
 import socket
 import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -27,13 +29,18 @@ def _prefix() -> str:
     return f"factorbench-{zlib.crc32((socket.gethostname() + namespace).encode()):08x}-"
 
 
-def make() -> Path:
-    return Path(tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-", dir=_root()))
+@contextlib.contextmanager
+def folder() -> Iterator[Path]:
+    made = Path(tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-", dir=_root()))
+    try:
+        yield made
+    finally:
+        shutil.rmtree(made, ignore_errors=True)
 
 
 def sweep() -> None:
     """Remove the folders of conductors that were killed."""
-    for folder in _root().glob(f"{_prefix()}*"):
-        found = re.match(r"(\d+)-", folder.name.removeprefix(_prefix()))
+    for left in _root().glob(f"{_prefix()}*"):
+        found = re.match(r"(\d+)-", left.name.removeprefix(_prefix()))
         if found and not psutil.pid_exists(int(found[1])):
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(left, ignore_errors=True)

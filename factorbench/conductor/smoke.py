@@ -41,7 +41,7 @@ def estimate_seconds(plan: Plan, tried: Sequence[Attempt], wall_seconds: float) 
     trials = [trial for group in groups for trial in group]
     overhead = wall_seconds - sum(trial.seconds for trial in trials)
     seconds = design.blocks * (overhead + sum(_stepping_seconds(group, design.timing) for group in groups if group))
-    if design.schedule == "turns" and design.solo_blocks:
+    if design.check_blocks:
         main = [trial for trial in trials if trial.role == "main"]
         alone = sum(_stepping_seconds([trial], design.timing) for trial in main)
         seconds += design.solo_blocks * (overhead * len(main) / max(1, len(trials)) + alone)

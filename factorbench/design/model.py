@@ -129,6 +129,11 @@ class Design(_Frozen):
         return self.factors.get(factor) or ((self.fixed[factor],) if factor in self.fixed else ())
 
     @property
+    def check_blocks(self) -> int:
+        """A design that runs solo has no turns to check."""
+        return self.solo_blocks if self.schedule == "turns" else 0
+
+    @property
     def most_devices(self) -> int:
         return max(map(int, self.levels("devices")))
 

@@ -80,7 +80,7 @@ class Plan:
     def blocks(self) -> Iterator[list[Group]]:
         """A block's order depends on the seed and its number alone, so adding blocks changes none before them."""
         design = self.design
-        checks = design.solo_blocks if design.schedule == "turns" else 0
+        checks = design.check_blocks
         for block in range(1, max(design.blocks, checks) + 1):
             if block <= design.blocks:
                 yield self._block(block, check=False)

@@ -6,7 +6,6 @@ It holds the node's berths, and passes its ranks' connections on. It ends them a
 import contextlib
 import dataclasses
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -70,8 +69,7 @@ class Agent:
 
     def open_berth(self, number: int, need: dict[str, Any]) -> None:
         with contextlib.ExitStack() as stack:
-            folder = scratch.make()
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = stack.enter_context(scratch.folder())
             listener = socket.socket(socket.AF_UNIX)
             stack.callback(wire.hang_up, listener)
             listener.bind(str(folder / SOCKET_NAME))

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import queue
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -178,8 +177,7 @@ def started(prefix: Sequence[str], count: int, own: Host, environment: Mapping[s
     with contextlib.ExitStack() as stack:
         stack.callback(wire.hang_up, listener)
         wire.serve(listener, nodes.admit)
-        folder = scratch.make()
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = stack.enter_context(scratch.folder())
         log = stack.enter_context((folder / "agents.log").open("wb"))
         agent = [sys.executable, "-P", "-m", f"{__package__}.agent", str(listener.getsockname()[1]), own.name]
         # The secret travels in the environment, since any user can read a command line.
