@@ -37,6 +37,20 @@ factors: {{pause: [0.001, 0.002]}}
 }
 
 
+def abandoned_shared_memory():
+    """The files that no live process maps. A pool in another test holds named semaphores there for minutes."""
+    mapped, found = set(), set()
+    for maps in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            mapped |= {
+                int(line.split()[4]) for line in (maps / "maps").read_text().splitlines() if " /dev/shm/" in line
+            }
+    for entry in os.scandir("/dev/shm"):
+        if entry.inode() not in mapped:
+            found.add(entry.name)
+    return found
+
+
 class Study:
     def __init__(self, kind, seed, home, scratch, scripted):
         self.random, self.out, self.scratch = random.Random(f"{kind} {seed}"), home / "run", scratch
@@ -97,7 +111,7 @@ class Study:
         said = self.conductor.communicate(timeout=120)[1]
         assert "Traceback" not in said
         until(lambda: not self.processes(), 10)
-        until(lambda: set(os.listdir("/dev/shm")) <= self._shared_memory, 30)
+        until(lambda: abandoned_shared_memory() <= self._shared_memory, 30)
         return said
 
     def resumes_whole(self):
