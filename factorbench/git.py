@@ -1,6 +1,7 @@
 """Asks git about the user's repository. Nothing here changes its checkout or its index."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -40,6 +41,12 @@ def commit_of(repository: str, revision: str) -> str:
             f"{repository} has no commit {revision!r}. In a fresh or shallow clone, fetch it first, and name a remote "
             "branch as origin/NAME"
         ) from None
+
+
+def settings(repository: str | Path, pattern: str) -> list[tuple[str, str]]:
+    """Return the name and the value of each of the repository's own settings whose name matches a pattern."""
+    entries = (entry.partition("\n") for entry in run(repository, "config", "--local", "--null", "--list").split("\0"))
+    return [(name, value) for name, _, value in entries if re.search(pattern, name)]
 
 
 def tracked_files(repository: str) -> set[str]:

@@ -53,6 +53,10 @@ class Job:
     """The folder for compiled kernels, if it is to outlive the arm. Otherwise they go into `scratch`."""
     link: dict[str, Any] | None = None
     """The fields of the emulated link, if this one rank stands for all of the `devices`."""
+    view: dict[str, Any] | None = None
+    """The ticket to the private view of the files in which a workload file runs."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The variables that belong to this launch alone, and that a forked rank therefore has to set itself."""
 
     @property
     def real_devices(self) -> int:
@@ -297,6 +301,9 @@ EVENTS_VARIABLE, TIMES_STEPS_VARIABLE = "_FACTORBENCH_EVENTS", "_FACTORBENCH_TIM
 CHECKOUT_VARIABLE, WORKTREE_VARIABLE = "_FACTORBENCH_CHECKOUT", "_FACTORBENCH_WORKTREE"
 """The variables that `worker/hook/startup/sitecustomize.py` reads."""
 TRUNCATION_MARK = "[factorbench truncated the middle of this log"
+MIRROR_VARIABLE, TRACKERS_VARIABLE = "_FACTORBENCH_MIRROR", "_FACTORBENCH_TRACKERS"
+ARM_VARIABLE = "FACTORBENCH_ARM_FOLDER"
+"""The variable that holds an arm's scratch folder. Only a command and its descendants have it."""
 READ_AFTER_IMPORT = ("NCCL_", "CUDA_VISIBLE_DEVICES")
 """The prefixes of the variables that are read only when CUDA or NCCL starts, so a forked rank can set them."""
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"

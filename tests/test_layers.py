@@ -16,6 +16,7 @@ FRAMEWORKS = {"torch", "torchvision", "tensorflow", "keras"}
 MAY_IMPORT = {
     "workloads": {"errors"},
     "worker": {"protocol", "workloads", "errors"},
+    "protection": set(),
     "readers": {"errors"},
     "links": {"errors", "readers"},
     "hardware": {"errors", "readers"},
@@ -39,7 +40,7 @@ def test_a_part_imports_only_those_below_it(part):
     files = list((PACKAGE / part).resolve().rglob("*.py"))
     used = {name.split(".")[1] for path in files for name in imports(path) if name.startswith("factorbench.")}
     assert files
-    assert used <= MAY_IMPORT[part] | {part, "files", "frameworks", "git", "links"}
+    assert used <= MAY_IMPORT[part] | {part, "files", "frameworks", "git", "links", "protection"}
 
 
 @pytest.mark.parametrize("part", [*MAY_IMPORT, "cli"])

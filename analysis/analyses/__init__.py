@@ -22,6 +22,7 @@ NAMES = (
     "stopping",
     "ranking",
     "programs",
+    "private_files",
     "remedies",
 )
 """The modules, in the order of their keys in `effects --json`."""

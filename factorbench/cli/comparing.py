@@ -1,15 +1,14 @@
 """The `compare` command, which makes a design from its arguments and runs it."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from factorbench.cli import analysing, output, planning, running
+from factorbench.cli import analysing, planning, running
 from factorbench.cli.output import Json
-from factorbench.errors import BadInput, read_option
+from factorbench.errors import read_option
 
 _PAIR_OPTIONS = ("--parameter-list", "-L")
 _MAX_BLOCKS = 1000
@@ -60,10 +59,12 @@ def compare(
     smoke: running.Smoke = False,
     deadline: Annotated[
         str | None,
-        typer.Option(metavar="5m", help="Stop before a block that would overrun this time. The default is 5m."),
+        typer.Option(metavar="5m", help="End within this time, with the blocks that fit. The default is 5m."),
     ] = None,
     launcher: running.Launcher = "local",
     sbatch: running.Sbatch = None,
+    writable: running.Writable = None,
+    protection: running.Protection = None,
     as_json: Json = False,
     markdown: analysing.Markdown = False,
     fail_if: analysing.FailIf = None,
@@ -75,8 +76,7 @@ def compare(
     factorbench compare 'python train.py' --revision main --revision HEAD --fail-if slower
     factorbench compare 'python train.py --workers {n}' --parameter-list n 0,2,4
     """
-    from factorbench.conductor.preparing import resume
-    from factorbench.design import comparison, parse, source, values
+    from factorbench.design import comparison, parse, values
     from factorbench.design.model import DEFAULT_MARGIN
 
     presentation = analysing.Presentation.of_options(as_json, markdown, fail_if)
@@ -97,12 +97,12 @@ def compare(
         design["fixed"] = {"devices": count}
     parse.from_values(design, "compare")
 
-    if out is None and not smoke:
-        # Much can change between two calls that no checksum shows, so a comparison resumes only when asked to.
-        out = resume.numbered_folders(resume.RUNS, f"compare-{platform or ('cuda' if gpus else 'cpu')}")[-1]
-        output.tell(f"If this comparison is interrupted, add --out {out} to resume it.")
-    given = _saved(source.dump(design, "compare"), out) if running.submits(launcher) else design
-    running.run_and_show(given, out, None, None, schedule, platform, smoke, deadline, launcher, sbatch, presentation)
+    options = running.Options(
+        out, None, None, schedule, platform, smoke, deadline, launcher, sbatch, writable or [], protection
+    )
+    own_options = {"revision": revision, "parameter-list": parameter_list, "measure": measure, "margin": margin}
+    counts = {"devices": devices, "blocks": blocks, "until": until}
+    running.run_and_show(design, options, presentation, commands, {**own_options, **counts})
 
 
 def _visible_gpus() -> int:
@@ -112,17 +112,3 @@ def _visible_gpus() -> int:
     inventory = LIBRARY.inventory()
     visible = selection.visible(inventory.gpus, os.environ)
     return len(selection.choose(visible, inventory.links, len(visible)))
-
-
-def _saved(design_text: str, out: Path | None) -> str:
-    """Write the design beside the run folder, since a submitted job reads it from a file."""
-    path = Path(f"{out or 'compare'}.yaml")
-    try:
-        if path.exists() and path.read_text("utf-8", "replace") != design_text:
-            raise BadInput(f"{path} holds something else, and the job's design would go there; choose another --out")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(mode=0o600)
-        path.write_text(design_text, "utf-8")
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be written ({error.strerror})") from error
-    return str(path)

@@ -4,7 +4,8 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -15,12 +16,19 @@ from factorbench.cli.output import Json
 from factorbench.errors import BadInput, DamagedRun, RunFailed, read_option
 
 if TYPE_CHECKING:
+    from factorbench.analysis.findings import Findings
     from factorbench.store.reader import Run
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. The same one again resumes.")]
 Smoke = Annotated[bool, typer.Option("--smoke", help="Try each cell for a few steps; estimate the duration.")]
-Deadline = Annotated[
-    str | None, typer.Option(metavar="8h", help="Stop before a block that is expected to overrun this time.")
+Deadline = Annotated[str | None, typer.Option(metavar="8h", help="End within this time, with the blocks that fit.")]
+Writable = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Let your script change the real files here. Repeat it for more."),
+]
+Protection = Annotated[
+    str | None,
+    typer.Option(metavar="auto|overlay|mirror|none", help="With none, your script may change any of your files."),
 ]
 Launcher = Annotated[
     str, typer.Option(metavar="local|slurm", help="With slurm, run in the current Slurm job, or submit one.")
@@ -42,84 +50,84 @@ def run(
     deadline: Deadline = None,
     launcher: Launcher = "local",
     sbatch: Sbatch = None,
+    writable: Writable = None,
+    protection: Protection = None,
     as_json: Json = False,
     markdown: analysing.Markdown = False,
     fail_if: analysing.FailIf = None,
 ) -> None:
-    """Run a design and write its report. Exits with 1 if a trial failed or was contradicted."""
+    """Run a design and write its report. Exits with 1 if a trial failed or was contradicted, or with no answer."""
     presentation = analysing.Presentation.of_options(as_json, markdown, fail_if)
-    run_and_show(design, out, blocks, until, schedule, platform, smoke, deadline, launcher, sbatch, presentation)
+    options = Options(
+        out, blocks, until, schedule, platform, smoke, deadline, launcher, sbatch, writable or [], protection
+    )
+    run_and_show(design, options, presentation, [design], {})
 
 
-def submits(launcher: str) -> bool:
-    """Return whether `--launcher` asks for a new Slurm job."""
-    from factorbench import experiment
-    from factorbench.conductor.cluster import slurm
+@dataclass(frozen=True)
+class Options:
+    """The options that `run` and `compare` share."""
 
-    return read_option("--launcher", launcher, experiment.launcher_of) == "slurm" and not slurm.allocation(os.environ)
+    out: Path | None
+    blocks: int | None
+    until: str | None
+    schedule: str | None
+    platform: str | None
+    smoke: bool
+    deadline: str | None
+    launcher: str
+    sbatch: str | None
+    writable: list[str]
+    protection: str | None
 
 
 def run_and_show(
     design: str | Mapping[str, Any],
-    out: Path | None,
-    blocks: int | None,
-    until: str | None,
-    schedule: str | None,
-    platform: str | None,
-    smoke: bool,
-    deadline: str | None,
-    launcher: str,
-    sbatch: str | None,
+    options: Options,
     presentation: analysing.Presentation,
+    arguments: Sequence[str],
+    own_options: Mapping[str, object],
 ) -> NoReturn:
+    """Run a design, or a comparison's dict. `arguments` and `own_options` make a submitted job do the same."""
     from factorbench import experiment
-    from factorbench.conductor.cluster import jobs
-    from factorbench.design import values
+    from factorbench.conductor.cluster import jobs, slurm
+    from factorbench.design import parse
     from factorbench.store.writer import JOB_STATUS
 
     # These are checked here first, so that an error names the flag and not the function's argument.
-    if deadline is not None:
-        read_option("--deadline", deadline, values.seconds)
-    launcher = read_option("--launcher", launcher, experiment.launcher_of)
-    if sbatch is not None and launcher != "slurm":
+    deadline = experiment.deadline_of(options.deadline, "--deadline")
+    launcher = read_option("--launcher", options.launcher, experiment.launcher_of)
+    protection = options.protection and read_option("--protection", options.protection, parse.protection_of)
+    writable = [read_option("--writable", path, parse.writable_path) for path in options.writable]
+    if options.sbatch is not None and launcher != "slurm":
         raise BadInput("--sbatch goes with --launcher slurm")
-    if smoke and (presentation.fail_if or presentation.markdown):
+    if (smoke := options.smoke) and (presentation.fail_if or presentation.markdown):
         raise BadInput("--smoke compares nothing, so it goes with neither --fail-if nor --markdown")
-    schedule, platform = planning.checked_choices(schedule, platform, until)
+    schedule, platform = planning.checked_choices(options.schedule, options.platform, options.until)
     # The result's warnings already report any damage, so it is not reported twice.
     warnings.simplefilter("ignore", DamagedRun)
+    request = experiment.new_request(
+        design, options.out, options.blocks, options.until, schedule, platform, smoke, protection, writable
+    )
+    request.is_comparison = not isinstance(design, str)
     try:
-        if submits(launcher):
-            assert isinstance(design, str)
+        if launcher == "slurm" and not slurm.allocation(os.environ):
             # The job prints the result itself, so only its exit status is needed here.
-            request = experiment.new_request(design, out, blocks, until, schedule, platform, smoke)
-            options: dict[str, object] = {"blocks": blocks, "until": until, "schedule": schedule, "deadline": deadline}
-            options |= {
-                "json": presentation.as_json,
-                "markdown": presentation.markdown,
-                "fail-if": presentation.fail_if,
-            }
+            flags = {"blocks": options.blocks, "until": options.until, "deadline": options.deadline}
+            shown = {"json": presentation.as_json, "markdown": presentation.markdown, "fail-if": presentation.fail_if}
+            chosen = {"schedule": schedule, "protection": protection, "writable": writable}
             with experiment.telling_how_to_resume(request):
-                raise typer.Exit(jobs.submit(request, design, options, sbatch))
-        finished = experiment.run(
-            design,
-            out,
-            blocks=blocks,
-            until=until,
-            schedule=schedule,
-            platform=platform,
-            smoke=smoke,
-            deadline=deadline,
-            launcher=launcher,
-            sbatch=sbatch,
-        )
+                raise typer.Exit(
+                    jobs.submit(request, arguments, {**flags, **shown, **chosen, **own_options}, options.sbatch)
+                )
+        finished = experiment.carry_out(request, deadline, launcher, options.sbatch)
         passed = _show_smoke_test(finished, presentation.as_json) if smoke else _show_result(finished, presentation)
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     status = 0 if passed else 1
-    if launcher == "slurm" and out is not None:
+    if launcher == "slurm" and options.out is not None:
         with contextlib.suppress(OSError):
-            (out / JOB_STATUS).write_text(f"{status}\n")
+            (options.out / JOB_STATUS).write_text(f"{status}\n")
     raise typer.Exit(status)
 
 
@@ -135,7 +143,7 @@ def _show_result(finished: "Run", presentation: analysing.Presentation) -> bool:
     except BadInput as error:
         reason = getattr(error.__cause__, "strerror", error)
         raise RunFailed(
-            f"{finished.path}: the report cannot be written ({reason}). Finished groups are kept, and "
+            f"{finished.path}: the report cannot be written ({reason}). The results are kept, and "
             f"`factorbench report {finished.path}` tries again."
         ) from error
     # The record's own warnings were shown when the run began.
@@ -143,7 +151,20 @@ def _show_result(finished: "Run", presentation: analysing.Presentation) -> bool:
     presentation.print(result, summary=True, run=str(finished.path), report=str(page))
     if not presentation.as_json:
         print(f"\nReport: {page}", file=sys.stderr if presentation.markdown else sys.stdout)
-    return presentation.passes(result) and bool((finished.trials.included | finished.trials.superseded).all())
+    are_sound = bool((finished.trials.included | finished.trials.superseded).all())
+    return presentation.passes(result) and are_sound and _gives_an_answer(finished, result)
+
+
+def _gives_an_answer(finished: "Run", result: "Findings") -> bool:
+    """Return whether a design that varies something has an effect with an interval, and say so if it has none."""
+    from factorbench.analysis.findings import records
+
+    design, effects = finished.design, records(result.tables["effects"]) if "effects" in result.tables else []
+    # One block has no interval, and whoever asks for one block knows that.
+    if not design.factors or any(effect["low"] is not None or design.blocks == 1 for effect in effects):
+        return True
+    output.tell("There is no answer: " + ("one block gives no interval." if effects else "no two cells were compared."))
+    return False
 
 
 def _show_smoke_test(finished: "Run", as_json: bool) -> bool:

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import math
+import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from factorbench.conductor import budget
+from factorbench.conductor import budget, waiting
 from factorbench.conductor.launching import environment, scratch
 from factorbench.conductor.launching.compile_caches import CompileCaches
 from factorbench.conductor.launching.launcher import Launcher, Workloads
@@ -17,6 +18,7 @@ from factorbench.conductor.launching.worktrees import Worktrees
 from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring import secrets
 from factorbench.conductor.measuring.group import Context
+from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.preparing import preflight, preparation, resume
 from factorbench.conductor.progress import Bar, duration, say
 from factorbench.design.plan import Group, Plan
@@ -24,7 +26,7 @@ from factorbench.design.stopping import Assess, Precision
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import snapshot
 from factorbench.store import folder, writer
-from factorbench.store.records import RUN_FILE, RunRecord
+from factorbench.store.records import GROUPS, RUN_FILE, RunRecord
 from factorbench.store.redaction import Redactor
 
 Blocks = list[list[Group]]
@@ -61,13 +63,15 @@ def conduct(
             redactor = Redactor.of_design(plan.design, inherited)
             record = _resumed(path, redactor.record(record), plan, inherited)
             secrets.check_unchanged(path, redactor.design_secrets)
-            save(record)
-            context = Context(plan, record.software, inherited)
+            save(record := record.model_copy(update={"interrupted": True}))
+            files = FileRules(plan.design, path.parent)
+            context = Context(plan, record.software, inherited, files=files, redactor=redactor)
             pool = (open_pool or local)(_built_in_workloads(plan), plan.design.timeout_seconds)
             with (
                 CompileCaches(plan.design) as context.compile_caches,
                 Worktrees() as context.worktrees,
                 contextlib.closing(pool),
+                _noting_an_orderly_end(path),
             ):
                 context.plan = preparation.prepare(context, record, path, pool, save, say)
                 return _BlockLoop(context, path, deadline, pool, redactor, assess, record.design.first_stage).run(
@@ -75,7 +79,22 @@ def conduct(
                 )
         except OSError as error:
             cause = f"{error.filename or path}: {error.strerror or error}"
-            raise RunFailed(f"{cause}. Finished groups are kept, and the same command resumes.") from error
+            raise RunFailed(f"{cause}.{resume.advice(path)}") from error
+
+
+@contextlib.contextmanager
+def _noting_an_orderly_end(path: Path) -> Iterator[None]:
+    def note() -> None:
+        writer.replace_record(path, folder.read_record(path).model_copy(update={"interrupted": False}))
+
+    try:
+        yield
+    except waiting.DeadlinePassed:
+        for partial in (path / GROUPS).glob(f"*{folder.PARTIAL}"):
+            shutil.rmtree(partial)
+        note()
+        raise
+    note()
 
 
 def _built_in_workloads(plan: Plan) -> Workloads:
@@ -186,11 +205,8 @@ class _BlockLoop:
             self.context.on_activity = functools.partial(bar.show, f"{name}, {group.name}")
             while True:
                 number, partial = writer.begin(self.path, group.block, group.name)
-                try:
+                with waiting.shown_by(lambda line: self.context.on_activity(self.redactor.text(line))):
                     measured = measuring.measure(group, number, partial, self.context, self.pool)
-                except BaseException:
-                    secrets.redact_unfinished_logs(partial, self.redactor)
-                    raise
                 measured.trials = [self.redactor.record(trial) for trial in measured.trials]
                 attempt = writer.commit(partial, measured)
                 if not attempt.abandoned:

@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -37,8 +38,11 @@ class _Lines:
     def __init__(self) -> None:
         self._spoke_at = time.monotonic()
 
+    def has_been_silent(self) -> bool:
+        return time.monotonic() - self._spoke_at > _SILENT_SECONDS
+
     def draw(self, done: int, total: int, text: str) -> None:
-        if time.monotonic() - self._spoke_at > _SILENT_SECONDS:
+        if self.has_been_silent():
             self.say(f"{done} of {total} trials, {text}")
 
     def end_block(self, line: str) -> None:
@@ -50,6 +54,12 @@ class _Lines:
 
     def close(self) -> None:
         pass
+
+
+def now_and_then() -> Callable[[str], None]:
+    """Return a function that prints a line only if it has printed none for a while."""
+    lines = _Lines()
+    return lambda line: lines.say(line) if lines.has_been_silent() else None
 
 
 class _Terminal(_Lines):

@@ -5,8 +5,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from factorbench.conductor import progress
+from factorbench.conductor import progress, waiting
 from factorbench.conductor.blocks import OpenPool, conduct
+from factorbench.conductor.measuring import private_files
 from factorbench.conductor.preparing import device_locks, preflight, resume, smoke
 from factorbench.design import warnings
 from factorbench.design.parse import DesignFile
@@ -25,25 +26,38 @@ class Request:
     out: Path | None
     smoke: bool
     assess: Assess
+    is_comparison: bool = False
+    """Whether `compare` asks. Without `out` it resumes only after an interrupt, and not after its deadline."""
     path: Path | None = None
     """The run folder, once it is chosen."""
     blocks_done: int = 0
     """The number of blocks that this process has finished."""
+    awaited: str | None = None
+    """What the run was waiting for, if the deadline passed during a wait."""
 
     def measure(self, host: Host, deadline: float | None, open_pool: OpenPool | None = None) -> bool:
         """Run the blocks that are left. Return False if the `deadline`, on the monotonic clock, stopped them."""
         full_plan = for_host(self.file, self.platform, host)
+        redactor, say = Redactor.of_design(full_plan.design, os.environ), progress.now_and_then()
+        try:
+            with waiting.until(deadline), waiting.shown_by(lambda line: say(redactor.text(line))):
+                return self._measure(full_plan, redactor, deadline, open_pool)
+        except waiting.DeadlinePassed as passed:
+            self.awaited = redactor.text(str(passed))
+            return False
+
+    def _measure(self, full_plan: Plan, redactor: Redactor, deadline: float | None, open_pool: OpenPool | None) -> bool:
         plan = smoke.shortened(full_plan) if self.smoke else full_plan
         with device_locks.lock_planned_devices(plan) as about_shared_cores:
             cautions = [*warnings.about(full_plan, os.environ), *about_shared_cores]
             self._announce(plan, [*cautions, *warnings.about_size(full_plan)])
+            private_files.check(plan.design, self.out.parent if self.out else resume.RUNS)
             record = resume.new_record(plan, preflight.check(plan, os.environ), cautions)
-            redactor = Redactor.of_design(plan.design, os.environ)
             self._warn_of_secrets(len(redactor.design_secrets))
             if self.smoke:
                 self.path = resume.numbered_folders(self.out or resume.RUNS, writer.SMOKE)[-1]
             else:
-                self.path = self.out or resume.default_folder(plan, redactor.record(record))
+                self.path = self.out or resume.default_folder(plan, record, redactor, self.is_comparison)
             progress.say(f"Running {plan.design.name} in {self.path}")
             begun = time.monotonic()
             finished = conduct(

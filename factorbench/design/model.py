@@ -200,6 +200,10 @@ class Design(_Frozen):
     """The combinations that do not run. Each maps some factors, or `workload`, to the levels that it applies to."""
     links: dict[str, Link] = {}
     """The curve of each emulated level of `interconnect`. Storing it keeps a run whole without the curve's file."""
+    protection: Literal["auto", "overlay", "mirror", "none"] = "none"
+    """How a user's workloads are kept from changing files. A stored run that does not say had no protection."""
+    writable: tuple[str, ...] = ()
+    """The paths at which their writes reach the real files."""
 
     def levels(self, factor: str) -> tuple[str, ...]:
         return self.factors.get(factor) or ((self.fixed[factor],) if factor in self.fixed else ())

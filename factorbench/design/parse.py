@@ -1,5 +1,6 @@
 """Parses a design's YAML into one `Design` for each platform. Every error names its line."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -28,6 +29,16 @@ def schedule_of(text: str) -> str:
     return values.word("schedule", text, ("turns", "solo"))
 
 
+def protection_of(text: str) -> str:
+    return values.word("protection", text, ("auto", "overlay", "mirror", "none"), {"off": "none"})
+
+
+def writable_path(text: str, folder: Path = Path()) -> str:
+    if not text or "\0" in text:
+        raise ValueError("expected the path of a file or a folder")
+    return os.path.realpath(folder / os.path.expanduser(text))
+
+
 _SCALARS: dict[str, Callable[[str], object]] = {
     "name": values.folder_name,
     "question": str,
@@ -43,6 +54,7 @@ _SCALARS: dict[str, Callable[[str], object]] = {
     "timeout": values.seconds,
     "until": values.until,
     "resolution": values.resolution,
+    "protection": protection_of,
 }
 _TIMING: dict[str, Callable[[str], object]] = {
     "seconds": values.seconds,
@@ -53,7 +65,7 @@ _TIMING: dict[str, Callable[[str], object]] = {
     "rounds": lambda text: values.whole(text, maximum=100_000),
     "steps": lambda text: values.whole(text, maximum=1_000_000),
 }
-_KEYS = ("workloads", "factors", "fixed", "controls", "timing", "data", "quality", "exclude", *_SCALARS)
+_KEYS = ("workloads", "factors", "fixed", "controls", "timing", "data", "quality", "exclude", "writable", *_SCALARS)
 
 
 @dataclass(frozen=True)
@@ -65,13 +77,24 @@ class DesignFile:
     refusals: Mapping[str, str]
     """The reason for each platform on which the design cannot run."""
 
-    def overriding(self, blocks: int | None, schedule: str | None, until: str | None = None) -> "DesignFile":
-        """Return a copy with these keys replaced. An argument that is None changes nothing."""
-        changes: dict[str, object] = {"blocks": blocks, "schedule": schedule}
+    def overriding(
+        self,
+        blocks: int | None,
+        schedule: str | None,
+        until: str | None = None,
+        protection: str | None = None,
+        writable: Collection[str] = (),
+    ) -> "DesignFile":
+        """Return a copy with these keys replaced, and more writable paths. An argument that is None changes nothing."""
+        changes: dict[str, object] = {"blocks": blocks, "schedule": schedule, "protection": protection}
         changes = {key: value for key, value in changes.items() if value is not None}
         if until is not None:
             changes["until"] = read_option("until", until, values.until)
-        return replace(self, forms={name: form.model_copy(update=changes) for name, form in self.forms.items()})
+        forms = {
+            name: form.model_copy(update=changes | {"writable": tuple(sorted({*form.writable, *writable}))})
+            for name, form in self.forms.items()
+        }
+        return replace(self, forms=forms)
 
 
 def bundled() -> dict[str, Path]:
@@ -175,6 +198,13 @@ def _form(
         fields["timeout_seconds"] = fields.pop("timeout")
     to_quality = fields.get("measure") == "quality"
     fields.setdefault("solo_blocks", 3 if platform == "cuda" and varied and not only_commands else 0)
+    fields.setdefault("protection", "auto" if any(workload.is_own for workload in listed) else "none")
+    if "writable" in keys:
+        paths = (
+            item.read("writable", lambda text: writable_path(text, folder))
+            for item in keys["writable"].items("writable")
+        )
+        fields["writable"] = sorted(set(paths))
     if only_commands:
         # A whole training run can take a day.
         fields.setdefault("timeout_seconds", 86_400)

@@ -34,6 +34,7 @@ _SECRET_WORD = re.compile(
 _OUTPUT_OPTION = re.compile(
     r">+|tee|-o|--?(\w+[-_])*(out|output|log|logfile|save|dump|write|results?|report)([-_](file|path|to|json|config|dir))*"
 )
+"""The options whose file is not one of the command's inputs, and so gets no checksum and is never released."""
 _SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")
 """The folders of the operating system's programs, which may differ harmlessly between the nodes of a cluster."""
 
@@ -63,10 +64,9 @@ def calls_steps(workload: Workload) -> bool:
     return any(re.search(r"(import|from)\b.*\bfactorbench\b", text) and re.search(r"\bsteps\b", text) for text in texts)
 
 
-def named_inputs(arguments: Sequence[str]) -> list[str]:
-    """Return the words of a command that may be the paths of its inputs."""
-    pairs = itertools.pairwise(["", *_words(arguments)])
-    return [word for before, word in pairs if not word.startswith("-") and not _OUTPUT_OPTION.fullmatch(before.lower())]
+def named_paths(arguments: Sequence[str]) -> list[str]:
+    """Return the words of a command that may be paths."""
+    return [word for word in _words(arguments) if not word.startswith("-")]
 
 
 def _variants(command: Command, design: Design) -> Iterator[list[str]]:

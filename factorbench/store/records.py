@@ -112,6 +112,8 @@ class RunRecord(BaseModel):
     smoke_estimate: SmokeEstimate | None = None
     stopped: dict[str, int] = {}
     """The last block of each group whose workload reached the design's `until`."""
+    interrupted: bool = False
+    """Whether the run is still going on or was cut off, as opposed to having ended by itself or at its deadline."""
 
     def due_groups(self) -> set[tuple[int, str]]:
         """Return the block and name of every group that the finished run holds, apart from its solo checks."""
@@ -145,6 +147,21 @@ class LossWindow(BaseModel):
     mean: float | None
     """It is None if a loss was not finite."""
     error: float = 0
+
+
+class PrivateFiles(BaseModel):
+    """What happened in a launch's private view of the files. Paths are relative to its working folder, or to `~`."""
+
+    protection: str
+    other_disk: str | None = None
+    """The folder that held the writes, if it is on another file system than the working folder."""
+    thrown_away: list[str] = []
+    """The first of the paths that the launch wrote or removed."""
+    more_thrown_away: int = 0
+    refused: list[str] = []
+    copied: list[str] = []
+    """The largest of the files that were copied because the launch opened them for writing, or moved them."""
+    copied_bytes: int = 0
 
 
 class Trial(BaseModel):
@@ -220,6 +237,7 @@ class Trial(BaseModel):
     left_out_seconds: float = 0
     loss_windows: tuple[LossWindow, ...] = ()
     program: Program | None = None
+    files: PrivateFiles | None = None
     ranks: tuple[Observed, ...] = ()
     evidence: dict[str, Evidence] = {}
     evidence_rules: int = 1

@@ -20,6 +20,8 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+CUT_SHORT_STATUS = 143
+"""The exit status of a program whose training was cut short. A shell gives the same to one that was terminated."""
 _MIN_STEPS, _GAIN_SHARE = 3, 0.05
 
 
@@ -31,7 +33,8 @@ def steps(
     `sync` waits for queued work, and is called at the ends of a turn only; torch's CUDA work is waited for without it.
     `units` is this process's work in a step, or a function of the batch that gives it. Without it, steps are compared.
     Call it in every rank, and again for each epoch: the time between two loops is not counted. A loop that reads ahead
-    is timed alone, in one unbroken stretch. When the run has its turns, the loop ends the program by `SystemExit`.
+    is timed alone, in one unbroken stretch. When the run has its turns, the loop ends the program by `SystemExit`,
+    with status 143.
 
     >>> for batch in factorbench.steps(loader, sync=torch.cuda.synchronize, units=len):   # doctest: +SKIP
     ...     train(batch)
@@ -139,8 +142,9 @@ class LoopSession:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
+        system.stop_shells_above()
         self.send(self.with_host(observed))
-        raise SystemExit(0)
+        raise SystemExit(CUT_SHORT_STATUS)
 
     def end_step(self, units: float | None, waited_seconds: float, sync: Callable[[], object]) -> None:
         assert self._turn is not None

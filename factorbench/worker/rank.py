@@ -8,11 +8,13 @@ import json
 import os
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from typing import NoReturn
 
 from factorbench.errors import BadInput
+from factorbench.protection import entering
 from factorbench.protocol import (
     LIMITED_LINK,
     SOCKET_NAME,
@@ -64,6 +66,13 @@ def _serve(job: Job, channel: Channel) -> None:
     if job.network_pid is not None:
         system.join_network(job.network_pid)
         os.environ["GLOO_SOCKET_IFNAME"] = LIMITED_LINK
+    if job.view:
+        parent = os.getppid()
+        entering.enter(job.view)
+        # A change of credentials clears the parent-death signal.
+        system.die_with(parent)
+    os.environ.update(job.variables)
+    tempfile.tempdir = None
     system.pin(job.cores)
     stepper: loop.Stepper = building.import_backend(job.framework).start(job)
     # A full collection walks the framework's million long-lived objects, and would land in one arm's turn.

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from factorbench.protection import entering
 from factorbench.protocol import EXIT_FILE
 from factorbench.worker import system
 from factorbench.worker.limited_log import LimitedLog
@@ -95,7 +96,7 @@ def _supervise(request: dict[str, Any]) -> NoReturn:
             env=os.environ | request["variables"],
             stdout=log.pipe,
             stderr=log.pipe,
-            preexec_fn=_prepare_command,
+            preexec_fn=lambda: _prepare_command(request["view"]),
         )
     except OSError as error:
         print(f"cannot run {arguments[0]!r}: {error.strerror}", flush=True)
@@ -116,6 +117,12 @@ def _supervise(request: dict[str, Any]) -> NoReturn:
     os._exit(0)
 
 
-def _prepare_command() -> None:
+def _prepare_command(view: dict[str, Any] | None) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     system.volunteer_for_oom_kill()
+    try:
+        if view:
+            entering.enter(view)
+    except OSError as error:
+        os.write(2, f"cannot enter the private view of the files: {error}\n".encode(errors="replace"))
+        os._exit(126)

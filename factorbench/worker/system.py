@@ -13,11 +13,13 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NoReturn
 
-from factorbench.protocol import PROBE_MARK
+from factorbench.protocol import ARM_VARIABLE, PROBE_MARK
 
 _PR_SET_PDEATHSIG = 1
+_SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "mksh", "ash", "busybox", "fish", "csh", "tcsh", "make", "xargs")
 _TCP_INFO_BYTES_RECEIVED = 128
 """The offset of `tcpi_bytes_received` in Linux's `struct tcp_info`."""
 
@@ -42,6 +44,16 @@ def volunteer_for_oom_kill() -> None:
     """Ask the kernel to kill this process first when memory runs out, and not the conductor or the user's shell."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
+
+
+def stop_shells_above() -> None:
+    """Stop each shell of the command that started this process, so that it never runs what follows `;` or `||`."""
+    pid, mark = os.getppid(), f"{ARM_VARIABLE}={os.environ.get(ARM_VARIABLE)}".encode()
+    with contextlib.suppress(OSError):
+        while mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+            if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
+                os.kill(pid, signal.SIGSTOP)
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def join_network(pid: int) -> None:

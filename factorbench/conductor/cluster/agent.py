@@ -13,12 +13,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import psutil
+from pydantic import TypeAdapter
 
 from factorbench.conductor.cluster import wire
 from factorbench.conductor.launching import scratch
 from factorbench.conductor.launching.launcher import Launcher, Workloads
 from factorbench.conductor.launching.node_slot import CommandExit, LocalSlot, SlotRequest
-from factorbench.errors import BadInput
+from factorbench.conductor.launching.protections import Views
+from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import selection
 from factorbench.hardware.host import this_host
 from factorbench.protocol import SOCKET_NAME, Job
@@ -35,7 +37,7 @@ class Agent:
         self._conductor, self._secret = conductor, secret
         self._inherited = {name: value for name, value in os.environ.items() if name not in _SRUN_VARIABLES}
         self._host, self._address = this_host(), ""
-        self._launcher = Launcher({}, {}, 0)
+        self._launcher, self._views = Launcher({}, {}, 0), Views()
         self._slots: dict[int, tuple[LocalSlot, contextlib.ExitStack]] = {}
 
     def describe_host(self) -> dict[str, Any]:
@@ -67,7 +69,8 @@ class Agent:
     def end_run(self) -> None:
         for number in list(self._slots):
             self.call_slot(number, "close")
-        self._launcher.close()
+        with self._views:
+            self._launcher.close()
 
     def open_slot(self, number: int, request: dict[str, Any]) -> None:
         """Open a slot for one arm, with a Unix socket whose connections are relayed to the conductor."""
@@ -78,15 +81,17 @@ class Agent:
             listener.bind(str(folder / SOCKET_NAME))
             listener.listen(socket.SOMAXCONN)
             wire.serve(listener, lambda rank: wire.relay(rank, _connect(self._conductor, self._secret, number)))
-            slot = LocalSlot(SlotRequest(**request), self._launcher, self._inherited, folder, self._address)
+            asked = TypeAdapter(SlotRequest).validate_python(request)
+            slot = LocalSlot(asked, self._launcher, self._views, self._inherited, folder, self._address)
             stack.callback(slot.close)
             self._slots[number] = slot, stack.pop_all()
 
     def call_slot(self, number: int, method: str, *arguments: Any) -> object:
         """Call a method of a slot, with its arguments and its result in the form that JSON can carry."""
         if method == "close":
-            self._slots.pop(number)[1].close()
-            return None
+            slot, stack = self._slots.pop(number)
+            with stack:
+                return (report := slot.close()) and dataclasses.asdict(report)
         if method == "start_rank":
             arguments = (Job(**arguments[0]), *arguments[1:])
         answer = getattr(self._slots[number][0], method)(*arguments)
@@ -133,7 +138,7 @@ def main() -> None:
                     method, *arguments = wire.receive(connection)
                     try:
                         wire.send(connection, [None, getattr(agent, method)(*arguments)])
-                    except (OSError, BadInput) as error:
+                    except (OSError, BadInput, RunFailed) as error:
                         wire.send(connection, [f"{socket.gethostname()}: {error}", None])
         finally:
             for number in (signal.SIGTERM, signal.SIGINT):

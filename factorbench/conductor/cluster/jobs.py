@@ -5,7 +5,7 @@ import dataclasses
 import os
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from factorbench.conductor import progress
 from factorbench.conductor.cluster import nodes, slurm, submission
@@ -20,19 +20,21 @@ from factorbench.store.redaction import Redactor
 _SIGNAL_WAIT_SECONDS = 60
 
 
-def submit(request: Request, design: str, options: Mapping[str, object], sbatch: str | None) -> int:
-    """Submit `factorbench run DESIGN` with these options as a job, wait for it, and return its exit status."""
+def submit(request: Request, arguments: Sequence[str], options: Mapping[str, object], sbatch: str | None) -> int:
+    """Submit `run` or `compare` with these arguments and options as a job, wait for it, and return its exit status."""
     form = submission.choose_form(request.file, request.platform)
-    path = request.out or resume.folder_for_job(Redactor.of_design(form, os.environ).record(form))
+    path = request.out or resume.folder_for_job(form, Redactor.of_design(form, os.environ), request.is_comparison)
     request.path = None if request.smoke else path
     options = {"launcher": "slurm", "platform": form.platform, "out": path, "smoke": request.smoke, **options}
     flags = [
         f"--{name}" if value is True else f"--{name}={value}"
-        for name, value in options.items()
+        for name, given in options.items()
+        for value in (given if isinstance(given, list | tuple) else [given])
         if value is not None and value is not False
     ]
     sbatch_options = read_option("--sbatch", sbatch or "", shlex.split)
-    status = submission.submit(form, ["run", *flags, "--", design], sbatch_options, path)
+    line = ["compare" if request.is_comparison else "run", *flags, "--", *arguments]
+    status = submission.submit(form, line, sbatch_options, path)
     if request.smoke:
         request.path = next(reversed(resume.numbered_folders(path, writer.SMOKE)[:-1]), None)
     return status

@@ -19,6 +19,7 @@ from factorbench.conductor.cluster import wire
 from factorbench.conductor.launching import failure, scratch
 from factorbench.conductor.launching.launcher import Workloads
 from factorbench.conductor.launching.node_slot import CommandExit, NodeSlot, SlotRequest, Values
+from factorbench.conductor.launching.views import ViewReport
 from factorbench.errors import RunFailed
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu, Inventory
@@ -53,17 +54,17 @@ class _AgentLink:
             wire.send(self.connection, [method, *arguments])
             agent_error, answer = wire.receive(self.connection)
         except OSError as error:
-            cause = f"the agent on {self.name} is lost ({error})"
-            raise RunFailed(f"{cause}. Finished groups are kept, and the same command resumes.") from error
+            raise RunFailed(f"the agent on {self.name} is lost ({error}). The same command resumes.") from error
         self.usable = True
         if agent_error:
             raise OSError(agent_error)
         return answer
 
-    def ask_to_clean_up(self, method: str, *arguments: object) -> None:
+    def ask_to_clean_up(self, method: str, *arguments: object) -> Any:
         """Ask the agent to clean up, unless it is lost. A lost agent ends its processes by itself."""
         with contextlib.suppress(RunFailed):
-            self.ask(method, *arguments)
+            return self.ask(method, *arguments)
+        return None
 
 
 class _RemoteSlot:
@@ -99,8 +100,12 @@ class _RemoteSlot:
         counted, gauged = self._ask("read", gauges)
         return counted, gauged
 
-    def close(self) -> None:
-        self._link.ask_to_clean_up("call_slot", self._number, "close")
+    def must_end(self) -> bool:
+        return bool(self._ask("must_end"))
+
+    def close(self) -> ViewReport | None:
+        report = self._link.ask_to_clean_up("call_slot", self._number, "close")
+        return TypeAdapter(ViewReport).validate_python(report) if report else None
 
 
 class AgentPool:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from factorbench.conductor.cluster import slurm
+from factorbench.conductor.preparing import resume
 from factorbench.design.model import Design
 from factorbench.design.parse import DesignFile
 from factorbench.errors import BadInput, RunFailed
@@ -110,9 +111,7 @@ def submit(design: Design, arguments: Sequence[str], sbatch_options: Sequence[st
         # Slurm reports this state if any process of the job was killed for memory, even if the run went on without it.
         return int((path / JOB_STATUS).read_text())
     if state not in ("COMPLETED", "FAILED"):
-        raise RunFailed(
-            f"job {job} ended as {state}. Finished blocks are kept in {path}, and the same command resumes."
-        )
+        raise RunFailed(f"job {job} ended as {state}.{resume.advice(path)}")
     return status if state == "COMPLETED" else status or 1
 
 

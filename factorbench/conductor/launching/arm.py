@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import selectors
 import socket
 import time
@@ -10,9 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar, cast
 
+from factorbench.conductor import waiting
 from factorbench.conductor.launching import environment, failure, network, scratch
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool, NodeSlot, SlotRequest
+from factorbench.conductor.launching.views import ViewReport, ViewRequest
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell
 from factorbench.design.factors.interconnect import bits_per_second
@@ -42,7 +45,7 @@ from factorbench.protocol import (
 M = TypeVar("M", Ready, TurnDone, Rested, Evaluated, Profiled, GpusTraced, Observed)
 Arrived = list[tuple[int, Message | None]]
 WAKE_SECONDS = 0.2
-_ERROR_REPORT_SECONDS, _EXIT_SECONDS = 1, 20
+_ERROR_REPORT_SECONDS, EXIT_SECONDS = 1, 20
 
 
 class Arm:
@@ -66,13 +69,18 @@ class Arm:
         """Whether the arm is an unchanged script, whose steps the hook finds."""
         self._started = 0.0
         self._is_finishing = False
+        self._view: ViewRequest | None = None
+        self._view_checked_at = 0.0
+        self.view_reports: list[ViewReport] = []
+        """What happened in each node's view of the files. It is known once the arm has stopped."""
+        self.name = f"a trial of {cell.workload}"
 
     def log(self, rank: int) -> Path:
         return self._logs / f"rank{rank}.log"
 
-    def open(self, pool: NodePool, inherited: Mapping[str, str]) -> None:
+    def open(self, pool: NodePool, inherited: Mapping[str, str], view: ViewRequest | None = None) -> None:
         """Reserve a slot on each node, without starting any process."""
-        cell = self._cell
+        cell, self._view = self._cell, view
         self._logs.mkdir()
         folder = self._stack.enter_context(scratch.folder())
         listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -83,7 +91,7 @@ class Arm:
             prefix = f"node{node}." if node else ""
             gpus = {f"{prefix}gpu{gpu.index}": gpu.uuid for gpu in cell.gpus[cell.on_node(node)]}
             nccl_log = f"nccl.{prefix}%p.log" if cell.platform == "cuda" else None
-            request = SlotRequest(environment.given(cell, inherited, node), gpus, str(self._logs), nccl_log)
+            request = SlotRequest(environment.given(cell, inherited, node), gpus, str(self._logs), nccl_log, view)
             self.slots.append(pool.slot(node, request, folder))
 
     def start(self) -> None:
@@ -106,6 +114,14 @@ class Arm:
         deadline = time.monotonic() + seconds
         while None in self._statuses() and time.monotonic() < deadline:
             time.sleep(0.005)
+
+    def _keep_waiting(self, doing: str, since: float) -> None:
+        """Check that the run's deadline and the arm's view of the files let a wait go on."""
+        waiting.waiting_for(f"{self.name}, which was {doing}", since)
+        if self._view and time.monotonic() > self._view_checked_at + WAKE_SECONDS:
+            self._view_checked_at = time.monotonic()
+            if any(slot.must_end() for slot in self.slots):
+                raise ArmFailed("it was ended")
 
     def _any_died(self, ranks: list[int]) -> bool:
         statuses = self._statuses()
@@ -189,13 +205,22 @@ class Arm:
     def finish(self) -> list[Observed]:
         self.send_finish()
         observed = self._gather(Observed, "giving evidence")
-        self._wait_for_exit(_EXIT_SECONDS)
+        self._wait_until_finished()
         return observed
+
+    def _wait_until_finished(self) -> None:
+        self._wait_for_exit(EXIT_SECONDS)
 
     def stop(self) -> None:
         with self._stack:
             while self.slots:
-                self._stack.callback(self.slots.pop().close)
+                self._stack.callback(self._close, self.slots.pop())
+
+    def _close(self, slot: NodeSlot) -> None:
+        if report := slot.close():
+            self.view_reports.append(report)
+            for log in self._logs.glob("*.log") if report.root else ():
+                log.write_bytes(log.read_bytes().replace(os.fsencode(report.root), b""))
 
     def _send(self, message: Message) -> None:
         for channel in self._channels.values():
@@ -211,15 +236,16 @@ class Arm:
             # A trial that trains to a target may take until its cap.
             expected_seconds = goal.cap_seconds
         deadline = time.monotonic() + expected_seconds + self._timeout_seconds
-        last_checked = time.monotonic()
-        while waiting := [rank for rank in range(self.ranks) if not answers[rank]]:
+        since = last_checked = time.monotonic()
+        while silent := [rank for rank in range(self.ranks) if not answers[rank]]:
+            self._keep_waiting(doing, since)
             if time.monotonic() > deadline:
                 cause = f"timed out after {self._timeout_seconds:g} s while {doing}; the design's `timeout` sets this"
-                raise ArmFailed(cause, waiting[0])
+                raise ArmFailed(cause, silent[0])
             # A rank that dies before it connects, or whose child holds its socket, shows only in its exit status.
             dead = False
             if time.monotonic() > last_checked + (WAKE_SECONDS if kind is Ready else 5):
-                dead, last_checked = self._any_died(waiting), time.monotonic()
+                dead, last_checked = self._any_died(silent), time.monotonic()
             arrived = list(self._receive(WAKE_SECONDS))
             for rank, message in arrived:
                 if isinstance(message, kind):

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from factorbench.conductor import waiting
 from factorbench.conductor.launching import failure, programs
-from factorbench.conductor.launching.arm import WAKE_SECONDS, Arm, Arrived
+from factorbench.conductor.launching.arm import EXIT_SECONDS, WAKE_SECONDS, Arm, Arrived
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import CommandExit
 from factorbench.conductor.launching.worktrees import Worktree
@@ -50,6 +51,8 @@ class CommandArm(Arm):
         given = {"seed": str(self._seed), "python": sys.executable, **cell.levels, "nodes": str(cell.nodes)}
         extra = {"FACTORBENCH_SEED": str(self._seed), "FACTORBENCH_DEVICES": str(cell.devices)}
         arguments = command.filled(given)
+        if self.compile_cache:
+            extra["TORCHINDUCTOR_CACHE_DIR"] = self.compile_cache
         if command.measure == "steps" or self.worktree:
             extra[EVENTS_VARIABLE] = str(self._logs / _EVENTS_FILE)
         if command.measure == "steps":
@@ -87,9 +90,11 @@ class CommandArm(Arm):
 
     def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
         """Wait until every rank is in `factorbench.steps`. Raise `Ended` if the command exits without calling it."""
-        deadline = time.monotonic() + self._timeout_seconds
-        ready: dict[int, float] = {}
+        since, command = time.monotonic(), self._cell.definition.command
+        deadline, ready = since + self._timeout_seconds, dict[int, float]()
+        doing = "still running" + (" and had taken no optimizer step" if command and command.measure == "steps" else "")
         while not ready or len(ready) < self.ranks:
+            self._keep_waiting(doing, since)
             if None not in self._statuses() or self._failures():
                 raise self._diagnose([])
             if time.monotonic() > deadline:
@@ -102,11 +107,19 @@ class CommandArm(Arm):
                     self.ranks, self.is_hooked = message.ranks or 1, message.is_hook
                 elif isinstance(message, Ready):
                     if rank in ready:
-                        doing = "step an optimizer" if self.is_hooked else "call factorbench.steps"
-                        raise ArmFailed(f"two processes {doing} as rank {rank}; set RANK and WORLD_SIZE")
+                        both = "step an optimizer" if self.is_hooked else "call factorbench.steps"
+                        raise ArmFailed(f"two processes {both} as rank {rank}; set RANK and WORLD_SIZE")
                     ready[rank] = message.at
             meanwhile()
         return max(ready.values()) - self._started
+
+    def _wait_until_finished(self) -> None:
+        """Wait for the ranks alone to exit. They have stopped the shells above them, which therefore never do."""
+        since = time.monotonic()
+        while len(self._selector.get_map()) > 1 and None in self._statuses():
+            if time.monotonic() > since + EXIT_SECONDS or waiting.is_past_deadline():
+                break
+            list(self._receive(0.05))
 
     def _any_died(self, ranks: list[int]) -> bool:
         return any(status is not None for status in self._statuses())
@@ -118,8 +131,10 @@ class CommandArm(Arm):
 
     def _diagnose(self, arrived: Arrived) -> Exception:
         # A script whose loop has ended may still have a checkpoint to write.
-        deadline = time.monotonic() + max(_OWN_EXIT_SECONDS, min(self._timeout_seconds, 300))
+        since = time.monotonic()
+        deadline = since + max(_OWN_EXIT_SECONDS, min(self._timeout_seconds, 300))
         while None in self._statuses() and not self._failures() and time.monotonic() < deadline:
+            self._keep_waiting("still running after its loop", since)
             time.sleep(0.005)
         if failures := self._failures():
             self._failed_node = failures[0]

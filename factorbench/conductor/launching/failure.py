@@ -14,6 +14,7 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _PORT_IN_USE = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
+_ASKED_A_QUESTION = re.compile(r"EOFError: EOF when reading a line|getpass[^\0]*EOFError|\[[yY]/[nN]\]: ?\s*Aborted")
 _TAIL_LINES, _BYTES_PER_LINE, _MAX_CAUSE_LENGTH = 20, 400, 400
 _SEARCHED_LINES = 200
 """The last lines of a command's output in which its error is looked for. torchrun prints about 50 after a rank's."""
@@ -56,6 +57,8 @@ def of_command(status: int, log: Path, kernel_killed: bool) -> ArmFailed:
     how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
     short_of_memory = bool(_OUT_OF_MEMORY.search(last_lines)) or (status == -signal.SIGKILL and kernel_killed)
     detail = ", out of memory" if short_of_memory else ""
+    if _ASKED_A_QUESTION.search(last_lines):
+        detail += ", after it asked a question. Its input is closed, so answer in the command, as in `yes | python …`"
     failed = ArmFailed(f"the command {how}{detail}", out_of_memory=short_of_memory)
     failed.port_in_use = bool(_PORT_IN_USE.search(last_lines))
     return failed

@@ -7,10 +7,12 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from factorbench import frameworks
+from factorbench.conductor import waiting
 from factorbench.conductor.launching.processes import Process, command, spawn
 from factorbench.hardware import cores, memory
 from factorbench.protocol import READ_AFTER_IMPORT, Job
@@ -44,9 +46,13 @@ class _Parent:
         usable, self._usable = self._usable, False
         if usable:
             self.process.stdin.write(json.dumps(request).encode() + b"\n")
-            if select.select([self.process.stdout], [], [], timeout_seconds)[0] and (
-                line := self.process.stdout.readline()
-            ):
+            since = time.monotonic()
+            while not (is_ready := select.select([self.process.stdout], [], [], 0.2)[0]):
+                if time.monotonic() > since + timeout_seconds:
+                    break
+                if not request:
+                    waiting.waiting_for("a framework to be imported", since)
+            if is_ready and (line := self.process.stdout.readline()):
                 self._usable = True
                 answer: int | None = json.loads(line)
                 return answer

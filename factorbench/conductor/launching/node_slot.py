@@ -14,9 +14,11 @@ from typing import Protocol
 from factorbench.conductor.launching import command_output, environment, failure, processes
 from factorbench.conductor.launching.launcher import Launcher
 from factorbench.conductor.launching.processes import Process
+from factorbench.conductor.launching.protections import Views
+from factorbench.conductor.launching.views import View, ViewReport, ViewRequest
 from factorbench.hardware import gpus
 from factorbench.hardware.usage import Usage
-from factorbench.protocol import CONTROL_VARIABLE, EVENTS_VARIABLE, EXIT_FILE, SOCKET_NAME, Job
+from factorbench.protocol import ARM_VARIABLE, CONTROL_VARIABLE, EXIT_FILE, SOCKET_NAME, TRACKERS_VARIABLE, Job
 
 Values = list[tuple[str, str, float]]
 """A list of readings, each a device, a metric and a value."""
@@ -36,6 +38,7 @@ class SlotRequest:
     """The UUID of each GPU, by its name in the telemetry."""
     logs: str
     nccl_log: str | None
+    view: ViewRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,11 @@ class NodeSlot(Protocol):
     def read(self, gauges: bool) -> tuple[Values, Values]:
         """Return the counters and the gauges. The GPUs' gauges are slow, so they are read only if `gauges` is true."""
 
-    def close(self) -> None:
-        """End all of the slot's processes, and return once they are gone."""
+    def must_end(self) -> bool:
+        """Return whether the slot's view of the files does not let the launch go on."""
+
+    def close(self) -> ViewReport | None:
+        """End all of the slot's processes, and once they are gone, throw away what they wrote."""
 
 
 class NodePool(Protocol):
@@ -90,6 +96,7 @@ class LocalSlot:
         self,
         request: SlotRequest,
         launcher: Launcher,
+        views: Views,
         inherited: Mapping[str, str],
         folder: Path,
         host: str = "127.0.0.1",
@@ -98,6 +105,8 @@ class LocalSlot:
         self._variables = environment.merged(inherited, request.variables)
         self._processes: list[Process] = []
         self._supervised = False
+        self._views, self._view_request = views, request.view
+        self._view: View | None = None
         self._ports: list[socket.socket] = []
         self._oom_kills, self._usage = failure.oom_kills(), Usage()
         opened = {name: gpus.LIBRARY.sensors(uuid) for name, uuid in request.gpus.items()}
@@ -118,8 +127,19 @@ class LocalSlot:
         held.bind((self._host, 0))
         return f"{self._host}:{held.getsockname()[1]}"
 
+    def _opened_view(self, network_pid: int | None = None) -> View | None:
+        if self._view_request and not self._view:
+            self._view = self._views.new(self._view_request, self._folder, self._variables)
+            self._view.open(network_pid)
+        return self._view
+
     def start_rank(self, job: Job, log: str) -> None:
         job = replace(job, scratch=str(self._folder))
+        if job.workload.endswith(".py"):
+            job = replace(job, variables={TRACKERS_VARIABLE: str(self._folder / "trackers")})
+        if view := self._opened_view(job.network_pid):
+            variables = job.variables | view.variables(self._variables)
+            job = replace(job, workload=view.root + job.workload, view=view.ticket, variables=variables)
         self._processes.append(self._launcher.start(job, self._variables, Path(log)))
 
     def start_command(
@@ -129,13 +149,18 @@ class LocalSlot:
         all_variables = self._variables | variables | {"PATH": search}
         if steps:
             all_variables[CONTROL_VARIABLE] = str(self._folder / SOCKET_NAME)
-        only_for_command = {processes.ARM_VARIABLE: str(self._folder)}
-        if EVENTS_VARIABLE in variables:
-            only_for_command["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, all_variables.get("PYTHONPATH")]))
+        view = self._opened_view()
+        only_for_command = {
+            ARM_VARIABLE: str(self._folder),
+            "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, all_variables.get("PYTHONPATH")])),
+            TRACKERS_VARIABLE: str(self._folder / "trackers"),
+            **(view.variables(all_variables) if view else {}),
+        }
         request = {
             "arguments": arguments,
             "folder": folder,
             "cores": cores,
+            "view": view and view.ticket,
             "variables": only_for_command,
             "scratch": str(self._folder),
             "pid_file": str(self._folder / _PID_FILE),
@@ -180,7 +205,10 @@ class LocalSlot:
             gauged += [(device, *reading) for reading in sensors.gauges().items()]
         return counted, gauged
 
-    def close(self) -> None:
+    def must_end(self) -> bool:
+        return self._view is not None and self._view.must_end()
+
+    def close(self) -> ViewReport | None:
         if self._supervised:
             # Only the supervisor can find all of a command's descendants, so it is continued in case it was stopped.
             for supervisor in self._processes:
@@ -194,17 +222,20 @@ class LocalSlot:
         self._processes = []
         while self._ports:
             self._ports.pop().close()
+        view, self._view = self._view, None
+        return view.close() if view else None
 
 
 class LocalPool:
     def __init__(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
-        self._launcher, self._inherited = launcher, inherited
+        self._launcher, self._views, self._inherited = launcher, Views(), inherited
 
     def begin_block(self, blocks_left: int) -> None:
         self._launcher.begin_block(blocks_left)
 
     def slot(self, node: int, request: SlotRequest, control: Path) -> NodeSlot:
-        return LocalSlot(request, self._launcher, self._inherited, control)
+        return LocalSlot(request, self._launcher, self._views, self._inherited, control)
 
     def close(self) -> None:
-        self._launcher.close()
+        with self._views:
+            self._launcher.close()

@@ -13,10 +13,10 @@ from typing import Protocol
 import psutil
 
 import factorbench
+from factorbench.conductor import waiting
+from factorbench.protocol import ARM_VARIABLE
 
 _BOOT = Path(factorbench.__file__).parent / "worker" / "boot.py"
-ARM_VARIABLE = "FACTORBENCH_ARM_FOLDER"
-"""The variable that holds an arm's scratch folder. It identifies a command's descendants if the supervisor is gone."""
 
 
 class Process(Protocol):
@@ -54,9 +54,12 @@ def end(processes: Sequence[Process]) -> None:
     wait(processes, 60)
 
 
-def wait(processes: Sequence[Process], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+def wait(processes: Sequence[Process], seconds: float, awaited: str | None = None) -> None:
+    """Wait for the processes to exit. A wait that names what is `awaited` also ends at the run's deadline."""
+    since = time.monotonic()
+    while any(process.poll() is None for process in processes) and time.monotonic() < since + seconds:
+        if awaited:
+            waiting.waiting_for(awaited, since)
         time.sleep(0.005)
 
 

@@ -1,7 +1,8 @@
-"""Checks out each level of `revision` into a temporary git worktree, for as long as the run lasts."""
+"""Checks out each level of `revision` into a temporary repository, which leaves no trace in the user's own."""
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from factorbench.design import scripts
 from factorbench.design.factors import revision
 from factorbench.design.factors.base import Cell
 from factorbench.errors import RunFailed
+from factorbench.protection.mirror import Mirror
 
 _PARENT_PREFIX = "factorbench-revision-"
 _SUBMODULE_MODE = "160000"
@@ -29,7 +31,7 @@ class Worktree:
         """Link the paths that the command names and that git does not track, such as data or a virtual environment."""
         original_folder = self.checkout / self.folder.relative_to(self.top)
         tracked = git.tracked_files(str(self.checkout))
-        for word in scripts.named_inputs(arguments):
+        for word in scripts.named_paths(arguments):
             original = Path(os.path.abspath(original_folder / word))
             if os.path.isabs(word) or not original.is_relative_to(self.checkout) or not os.path.exists(original):
                 continue
@@ -39,7 +41,7 @@ class Worktree:
                 holds_tracked = any(file == str(path) or file.startswith(f"{path}/") for file in tracked)
                 if not os.path.lexists(link) and not holds_tracked and link.parent.resolve().is_relative_to(self.top):
                     link.parent.mkdir(parents=True, exist_ok=True)
-                    link.symlink_to(path)
+                    Mirror().link(os.path.realpath(path), str(link))
 
 
 class Worktrees(contextlib.ExitStack):
@@ -54,7 +56,7 @@ class Worktrees(contextlib.ExitStack):
             return None
         level, checkout = cell.levels[revision.NAME], Path(command.repository)
         if (key := (command.repository, level)) not in self._tops:
-            parent = tempfile.mkdtemp(prefix=_PARENT_PREFIX, dir=self.enter_context(scratch.folder()))
+            parent = tempfile.mkdtemp(prefix=_PARENT_PREFIX, dir=self.enter_context(scratch.guarded_folder()))
             self._tops[key] = Path(parent).resolve() / checkout.name
             try:
                 self._add(checkout, self._tops[key], command.commits[level])
@@ -66,20 +68,24 @@ class Worktrees(contextlib.ExitStack):
 
     def _add(self, repository: Path, top: Path, commit: str) -> None:
         """Check out a commit, with each submodule that the user's checkout has fetched."""
-        for line in git.run(repository, "worktree", "list", "--porcelain").splitlines():
-            path = line.removeprefix("worktree ")
-            if path != line and f"/{_PARENT_PREFIX}" in path and not os.path.exists(path):
-                # It was left by a run that was killed.
-                _remove(repository, Path(path))
-        git.run(repository, "worktree", "add", "--detach", str(top), commit)
-        self.callback(_remove, repository, top)
+        # `git worktree` would write into the user's repository. This one only reads its objects and settings.
+        theirs = repository / git.run(repository, "rev-parse", "--git-common-dir")
+        top.mkdir(parents=True, exist_ok=True)
+        git.run(top, "init", "--template=", f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}")
+        (top / ".git/objects/info/alternates").write_bytes(os.fsencode(theirs / "objects") + b"\n")
+        if (theirs / "shallow").exists():
+            shutil.copyfile(theirs / "shallow", top / ".git/shallow")
+        for name, value in git.settings(repository, r"^(filter\.|core\.(autocrlf|eol|symlinks)$|remote\..*\.url$)"):
+            git.run(top, "config", "--add", name, value)
+        git.run(top, "config", "lfs.storage", str(theirs / "lfs"))
+        tags = git.run(repository, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags", "refs/heads")
+        (top / ".git/packed-refs").write_bytes(os.fsencode(f"{tags}\n".lstrip()))
+        # A partial clone fetches the files of a commit only once they are asked for.
+        if git.settings(repository, r"^remote\..*\.promisor$"):
+            git.run(repository, "archive", "--output", os.devnull, commit)
+        git.run(top, "checkout", "--quiet", "--force", "--detach", commit)
         for entry in filter(None, git.run(repository, "ls-tree", "-r", "-z", commit).split("\0")):
             description, _, name = entry.partition("\t")
             mode, _, submodule_commit = description.split()
             if mode == _SUBMODULE_MODE and (repository / name / ".git").exists():
                 self._add(repository / name, top / name, submodule_commit)
-
-
-def _remove(repository: Path, top: Path) -> None:
-    with contextlib.suppress(git.GitFailed):
-        git.run(repository, "worktree", "remove", "--force", str(top))

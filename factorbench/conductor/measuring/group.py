@@ -3,19 +3,19 @@
 import contextlib
 import dataclasses
 import random
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from factorbench.conductor.launching import environment
+from factorbench.conductor.launching import environment, scratch
 from factorbench.conductor.launching.command_arm import Ended
 from factorbench.conductor.launching.compile_caches import CompileCaches
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.launching.worktrees import Worktrees
 from factorbench.conductor.measuring import pacing, quality, secrets, stretch
+from factorbench.conductor.measuring.private_files import FileRules, MustStartAgain
 from factorbench.conductor.measuring.trial import LiveTrial
 from factorbench.conductor.preparing import own_files
 from factorbench.design.factors.base import EVIDENCE_RULES, Cell
@@ -24,6 +24,7 @@ from factorbench.hardware import memory
 from factorbench.protocol import Rested
 from factorbench.store import folder
 from factorbench.store.records import GroupMeasurements, Software, SoloCause, Trial
+from factorbench.store.redaction import Redactor
 
 _PROCESS_BYTES = 1 << 30
 """The approximate memory that a framework's process takes before it holds a model."""
@@ -62,6 +63,8 @@ class Context:
     on_activity: Callable[[str], None] = lambda _: None
     compile_caches: CompileCaches | None = None
     worktrees: Worktrees | None = None
+    files: FileRules | None = None
+    redactor: Redactor | None = None
     crowded: dict[str, str] = field(default_factory=dict)
     """The reason for each group that did not fit in memory. These groups run solo from then on."""
     too_large: list[Cell] = field(default_factory=list)
@@ -78,17 +81,24 @@ class Context:
 
 def measure(group: Group, attempt: int, into: Path, context: Context, pool: NodePool) -> GroupMeasurements:
     """Make one attempt at a group. If its arms do not fit in memory, it is `abandoned` and the next one runs solo."""
+    redactor = context.redactor or Redactor.of_design(context.plan.design, context.inherited)
+    # A log may hold secrets until it is redacted, so it is written outside the run folder, where every node sees it.
+    beside = into.resolve().parents[2] if any(entry.cell.nodes > 1 for entry in group.entries) else None
     with own_files.unchanged(group, into):
         while True:
             try:
-                return _measure(group, attempt, into, context, pool)
+                with scratch.guarded_folder(beside) as private:
+                    (raw_logs := private / "logs").mkdir()
+                    measured = _measure(group, attempt, raw_logs, context, pool)
+                    secrets.keep_logs(raw_logs, into, measured.trials, redactor)
+                    return measured
+            # In each of these cases, none of the times of the arms that were started is used.
             except _MustRunSolo as error:
                 context.solo[group.name] = error.cause, error.reason
             except _MustStartApart:
                 context.start_apart.add(group.name)
-            # The arms that were started only served to choose the schedule, and none of their times is used.
-            for number in range(1, len(group.entries) + 1):
-                shutil.rmtree(into / str(number), ignore_errors=True)
+            except MustStartAgain:
+                context.on_activity("starting again, with its files made ready first")
 
 
 def _measure(group: Group, attempt: int, into: Path, context: Context, pool: NodePool) -> GroupMeasurements:
@@ -108,7 +118,8 @@ def _measure(group: Group, attempt: int, into: Path, context: Context, pool: Nod
             cache = context.compile_caches.for_trial(entry, group) if context.compile_caches else None
             worktree = context.worktrees.for_cell(entry.cell) if context.worktrees else None
             timeout_seconds = context.plan.design.timeout_seconds
-            trials.append(LiveTrial(record, into / str(number), timeout_seconds, measured, cache, worktree))
+            logs = into / str(number)
+            trials.append(LiveTrial(record, logs, timeout_seconds, measured, cache, worktree, context.files))
             stack.callback(trials[-1].stop)
         try:
             for together in [trials] if schedule == "turns" else [[trial] for trial in trials]:
@@ -124,7 +135,8 @@ def _measure(group: Group, attempt: int, into: Path, context: Context, pool: Nod
     for record in measured.trials:
         if record.ranks and all(rank.script and not rank.script.tunes_convolutions for rank in record.ranks):
             context.may_start_together.append(record.cell)
-    secrets.redact_secrets(into, measured.trials, context.inherited)
+        if context.compile_caches and any(rank.script and rank.compiled_graphs for rank in record.ranks):
+            context.compile_caches.compiling_scripts.append(record.cell)
     return measured
 
 
@@ -201,11 +213,17 @@ class _LiveArms:
     def _start(self, trials: Sequence[LiveTrial]) -> None:
         for trial in trials:
             with self._guard(trial):
-                trial.start(self._pool, self._context.inherited)
+                trial.start(self._pool, self._context.inherited, self._name(trial.record.cell))
         for trial in trials:
             if trial in self._live():
                 with self._guard(trial):
                     trial.wait_ready()
+
+    def _name(self, cell: Cell) -> str:
+        varied = {name: cell.levels[name] for name in self._context.plan.design.factors if name in cell.levels}
+        if varied.keys() == {"command"}:
+            return f"`{varied['command']}`"
+        return " at ".join(filter(None, [cell.workload, ", ".join(map("=".join, varied.items()))]))
 
     def _take_turns(self) -> None:
         """Run the timed rounds. Every pause is watched, so an arm is caught even if it starts to read ahead late."""

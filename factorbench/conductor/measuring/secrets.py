@@ -3,8 +3,7 @@
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from factorbench.conductor.launching import failure
@@ -16,39 +15,32 @@ from factorbench.store.writer import FINGERPRINT_FILE
 _SALT_BYTES = 16
 
 
-def redact_secrets(logs: Path, trials: Sequence[Trial], inherited: Mapping[str, str]) -> None:
-    """Replace the secrets in a group's logs, and take the failed trials' last lines from the redacted logs."""
-    redactor = Redactor(inherited)
-    levels: dict[str, list[str]] = {}
-    for trial in trials:
-        for name, level in trial.cell.levels.items():
-            levels[name] = list(dict.fromkeys([*levels.get(name, []), level]))
-    workloads = {trial.cell.definition.label: trial.cell.definition for trial in trials}
-    redactor.learn_design(list(workloads.values()), levels)
+def keep_logs(raw: Path, into: Path, trials: Sequence[Trial], redactor: Redactor) -> None:
+    """Copy a group's logs with their secrets replaced, and take the failed trials' last lines from the copies."""
     # A tail that was taken from the raw log may begin in the middle of a secret, where no rule would know it.
-    tails = {failure.tail(log): log for log in logs.rglob("*.log")} if any(trial.log_tail for trial in trials) else {}
-    _redact_logs(logs, redactor)
+    tails = {}
+    for log in raw.glob("*/*.log"):
+        (copy := into / log.relative_to(raw)).parent.mkdir(exist_ok=True)
+        redactor.copy(log, copy)
+        tails[failure.tail(log)] = copy
     for trial in trials:
         if trial.log_tail and trial.log_tail in tails:
             trial.log_tail = failure.tail(tails[trial.log_tail])
 
 
-def redact_unfinished_logs(logs: Path, redactor: Redactor) -> None:
-    """Redact the logs of a group that was interrupted. If that is interrupted too, or fails, remove them."""
-    try:
-        _redact_logs(logs, redactor)
-    except (OSError, KeyboardInterrupt):
-        shutil.rmtree(logs, ignore_errors=True)
+def _kept_fingerprint(run: Path) -> tuple[str, str] | None:
+    path = run / FINGERPRINT_FILE
+    salt, _, fingerprint = (path.read_text("ascii", "replace") if path.exists() else "").partition(" ")
+    return (salt, fingerprint.strip()) if fingerprint.endswith("\n") and (run / RUN_FILE).exists() else None
 
 
-def _redact_logs(logs: Path, redactor: Redactor) -> None:
-    for log in list(logs.rglob("*.log")):
-        redacted = log.with_suffix(".redacted")
-        try:
-            if redactor.copy(log, redacted):
-                redacted.replace(log)
-        finally:
-            redacted.unlink(missing_ok=True)
+def _fingerprint(design_secrets: Sequence[str], salt: str) -> str:
+    return hashlib.scrypt(json.dumps(design_secrets).encode(), salt=salt.encode(), n=2**14, r=8, p=1).hex()
+
+
+def have_changed(run: Path, design_secrets: Sequence[str]) -> bool:
+    kept = _kept_fingerprint(run) if design_secrets else None
+    return kept is not None and kept[1] != _fingerprint(design_secrets, kept[0])
 
 
 def check_unchanged(run: Path, design_secrets: Sequence[str]) -> None:
@@ -57,17 +49,11 @@ def check_unchanged(run: Path, design_secrets: Sequence[str]) -> None:
     A value that only looks like a secret may affect speed, and the record does not show it. The fingerprint makes
     guessing slow, and is never released.
     """
-    if not design_secrets:
-        return
-    path = run / FINGERPRINT_FILE
-    kept_salt, _, kept = (path.read_text("ascii", "replace") if path.exists() else "").partition(" ")
-    is_whole = kept.endswith("\n") and (run / RUN_FILE).exists()
-    salt = kept_salt if is_whole else os.urandom(_SALT_BYTES).hex()
-    fingerprint = hashlib.scrypt(json.dumps(design_secrets).encode(), salt=salt.encode(), n=2**14, r=8, p=1).hex()
-    if not is_whole:
-        path.touch(mode=0o600)
-        path.write_text(f"{salt} {fingerprint}\n", "ascii")
-    elif kept.strip() != fingerprint:
+    if design_secrets and _kept_fingerprint(run) is None:
+        salt = os.urandom(_SALT_BYTES).hex()
+        (run / FINGERPRINT_FILE).touch(mode=0o600)
+        (run / FINGERPRINT_FILE).write_text(f"{salt} {_fingerprint(design_secrets, salt)}\n", "ascii")
+    elif have_changed(run, design_secrets):
         raise BadInput(
             f"{run}: holds another run, so choose a new --out: a value that its design.yaml shows as REDACTED has "
             "changed. A token that is set in the shell, and not in the design, can be renewed during a run."

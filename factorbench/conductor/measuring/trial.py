@@ -15,8 +15,9 @@ from factorbench.conductor.launching.compile_caches import CompileCache
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.launching.worktrees import Worktree
-from factorbench.conductor.measuring import gpu_time, script_steps
+from factorbench.conductor.measuring import gpu_time, private_files, script_steps
 from factorbench.conductor.measuring.meter import Meter, TurnReadings
+from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.measuring.warm_up import WarmUp
 from factorbench.design.model import OPTIMIZER_STEPS, UNNAMED_UNIT, Timing
 from factorbench.protocol import Buckets, Communication, Observed, Rest, Rested, Turn, TurnDone, Work
@@ -72,6 +73,7 @@ class LiveTrial:
         measured: GroupMeasurements,
         cache: CompileCache | None = None,
         worktree: Worktree | None = None,
+        files: FileRules | None = None,
     ) -> None:
         self.record, self.logs, self._measured = record, logs, measured
         self._arm = (Arm if record.cell.framework.backend else CommandArm)(
@@ -81,6 +83,7 @@ class LiveTrial:
             self._arm.compile_cache, record.warm_cache = cache.folder, cache.is_warm
         if isinstance(self._arm, CommandArm):
             self._arm.worktree = worktree
+        self._files, self._worktree = files, worktree
         self._early_evidence: tuple[Observed, ...] = ()
         self._losses: list[float] = []
         """The loss of every step of a hooked script so far."""
@@ -95,12 +98,27 @@ class LiveTrial:
         self.step_seconds = 0.0
         """The time of one step at the end of the warm-up."""
 
-    def start(self, pool: NodePool, inherited: Mapping[str, str]) -> None:
-        self.started = True
-        self._arm.open(pool, inherited)
+    def start(self, pool: NodePool, inherited: Mapping[str, str], name: str | None = None) -> None:
+        """`name` is what progress lines call the arm."""
+        self.started, self._arm.name = True, name or self._arm.name
+        ours = filter(None, [self._arm.compile_cache])
+        view = self._files.request(self.record, self._folders, ours, self.logs) if self._files else None
+        self._arm.open(pool, inherited, view)
         self._started_at = time.time()
         self._meter.begin()
         self._arm.start()
+
+    @property
+    def _folders(self) -> list[str]:
+        if self._worktree:
+            return list(dict.fromkeys([str(self._worktree.folder), str(self._worktree.top)]))
+        return private_files.folders_of(self.record.cell.definition)
+
+    def _fault_of_view(self, output: str | None = None) -> str | None:
+        """Judge the view of the files, once. `output` is the end of the log of a trial that has failed."""
+        reports, self._arm.view_reports = self._arm.view_reports, []
+        turns = [turn for turn in self._measured.turns if turn.trial == self.record.trial]
+        return self._files.judge(self.record, self._folders[0], reports, turns, output) if self._files else None
 
     def wait_ready(self) -> None:
         self.record.setup_seconds = self._arm.wait_ready(self._meter.sample)
@@ -293,6 +311,8 @@ class LiveTrial:
             raise ArmFailed("the `units` that it gave to factorbench.steps add up to zero")
         self.record.ranks = ranks
         self.stop()
+        if fault := self._fault_of_view():
+            raise ArmFailed(fault)
         self._record_program()
         self.record.loss_windows = script_steps.loss_windows(self._losses)
         self.record.evidence = evidence.derive(self.record, self.logs)
@@ -308,6 +328,8 @@ class LiveTrial:
         self.record.status, self.record.error = "failed", str(error)
         self.record.cannot_capture = error.cannot_capture
         self.record.log_tail = failure.tail(self._arm.log(error.rank))
+        if fault := self._fault_of_view(self.record.log_tail):
+            self.record.error = f"{error}: {fault}"
 
     def stop(self) -> None:
         self._arm.stop()

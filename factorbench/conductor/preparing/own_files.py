@@ -32,8 +32,8 @@ def differences(old: Design, new: Design, written_files: Collection[str]) -> lis
 def unchanged(group: Group, into: Path) -> Iterator[None]:
     """Stop the run, before the group that is measured into `into` is committed, if one of its files has changed.
 
-    A file other than a script that changes during the first block is taken for the command's output, and the run's
-    record lists it as such.
+    A file other than a script that the command may write, and that changes during the first block, is taken for its
+    output, and the run's record lists it as such.
     """
     workload, run = group.entries[0].cell.definition, into.parent.parent
     if not workload.checksums or not (run / RUN_FILE).exists():
@@ -46,14 +46,16 @@ def unchanged(group: Group, into: Path) -> Iterator[None]:
         yield
     finally:
         changed = _changed(watched)
-        written = [file for file in changed if workload.command and group.block == 1 and not _is_script(file)]
+        written = [
+            file for file in changed if workload.command and group.block == 1 and _is_output(file, record.design)
+        ]
         if written:
             record.written_files = (*record.written_files, *written)
             writer.replace_record(run, record)
     if edited := [file for file in changed if file not in written]:
         raise RunFailed(
-            f"{', '.join(edited)} changed while the run was going on, so it stops. Finished groups are kept: "
-            "put the earlier version back and the same command resumes, or choose a new --out."
+            f"{', '.join(edited)} changed while the run was going on, so it stops. "
+            "Put the earlier version back and the same command resumes, or choose a new --out."
         )
 
 
@@ -69,6 +71,11 @@ def _changed(checksums: Mapping[str, str]) -> list[str]:
             return True
 
     return sorted(filter(has_changed, checksums))
+
+
+def _is_output(file: str, design: Design) -> bool:
+    is_writable = design.protection == "none" or any(map(Path(file).resolve().is_relative_to, design.writable))
+    return is_writable and not _is_script(file)
 
 
 def _is_script(file: str) -> bool:

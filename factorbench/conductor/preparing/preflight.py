@@ -18,7 +18,7 @@ from factorbench.protocol import PROBE_MARK
 from factorbench.store.records import Roofs, Software
 
 _PACKAGE = Path(factorbench.__file__).parent
-_MEASURING = ("conductor", "design", "hardware", "links", "worker", "workloads")
+_MEASURING = ("conductor", "design", "hardware", "links", "protection", "worker", "workloads")
 _PROBE_SECONDS = 600
 """The time limit for a probe. A first import from a cluster's shared disk can take minutes."""
 
@@ -38,7 +38,7 @@ def ask(interpreter: str, module: str, request: object, variables: Mapping[str, 
         with scratch.folder() as folder:
             job = processes.spawn(processes.command(interpreter, module, request), variables, folder / "log")
             try:
-                processes.wait([job], _PROBE_SECONDS)
+                processes.wait([job], _PROBE_SECONDS, "a framework to start and be checked")
             finally:
                 processes.end([job])
             output, tail = (folder / "log").read_text(errors="replace"), failure.tail(folder / "log")

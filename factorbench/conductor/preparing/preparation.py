@@ -132,6 +132,7 @@ def _launch_briefly(
     group = Group(0, "preparation", (Entry(for_steps),), "solo", design.seed)
     _, logs = writer.begin(path, group.block, group.name)
     try:
-        return measuring.measure(group, 1, logs, Context(plan, context.software, context.inherited), pool)
+        alone = Context(plan, context.software, context.inherited, files=context.files, redactor=context.redactor)
+        return measuring.measure(group, 1, logs, alone, pool)
     finally:
         shutil.rmtree(logs)

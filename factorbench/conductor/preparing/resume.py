@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from factorbench.conductor.launching import environment
+from factorbench.conductor.measuring import secrets
 from factorbench.conductor.measuring.group import now
 from factorbench.conductor.preparing import own_files
 from factorbench.design.model import Design
@@ -16,7 +17,8 @@ from factorbench.design.plan import Group, Plan, check_names
 from factorbench.errors import BadInput
 from factorbench.hardware import topology
 from factorbench.store import folder
-from factorbench.store.records import Machine, RunRecord, Software
+from factorbench.store.records import GROUPS, RUN_FILE, Machine, RunRecord, Software
+from factorbench.store.redaction import Redactor
 
 RUNS = Path("runs")
 _FREE_TO_CHANGE = {"blocks", "timeout_seconds", "question"}
@@ -151,31 +153,44 @@ def blocks_left(
     return left
 
 
-def default_folder(plan: Plan, record: RunRecord) -> Path:
+def has_results(path: Path | None) -> bool:
+    return path is not None and (path / RUN_FILE).exists() and any((path / GROUPS).glob("*[0-9]/*.json"))
+
+
+def advice(path: Path | None) -> str:
+    """Return the sentence, with a space before it, that tells what is left of a run that has ended early."""
+    return f" Finished groups are kept in {path}, and the same command resumes." if has_results(path) else ""
+
+
+def default_folder(plan: Plan, record: RunRecord, redactor: Redactor, only_if_interrupted: bool) -> Path:
     """Return the folder of this design's latest run if that is unfinished, and otherwise a new folder."""
-    return _latest_unfinished(plan.design, lambda old: not differences(old, record))
+    new = redactor.record(record)
+    return _latest_unfinished(plan.design, lambda old: not differences(old, new), redactor, only_if_interrupted)
 
 
-def folder_for_job(design: Design) -> Path:
+def folder_for_job(unredacted: Design, redactor: Redactor, only_if_interrupted: bool) -> Path:
     """Choose the folder from a login node, by the design alone. The job refuses it if anything else differs."""
+    design = redactor.record(unredacted)
 
     def is_alike(old: RunRecord) -> bool:
         same_settings = dict(_of_design(old.design)) == dict(_of_design(design))
         return same_settings and not own_files.differences(old.design, design, old.written_files)
 
-    return _latest_unfinished(design, is_alike)
+    return _latest_unfinished(design, is_alike, redactor, only_if_interrupted)
 
 
-def _latest_unfinished(design: Design, is_alike: Callable[[RunRecord], bool]) -> Path:
+def _latest_unfinished(
+    design: Design, is_alike: Callable[[RunRecord], bool], redactor: Redactor, only_if_interrupted: bool
+) -> Path:
     *earlier, fresh = numbered_folders(RUNS, f"{design.name.replace(' ', '-')}-{design.platform}")
     for path in reversed(earlier):
         try:
             old = folder.read_record(path)
         except BadInput:
             continue
-        if is_alike(old) and old.blocks == design.blocks:
+        if is_alike(old) and old.blocks == design.blocks and not secrets.have_changed(path, redactor.design_secrets):
             done = folder.counted(folder.read_attempts(path)[0])
-            return fresh if _keys(old) <= done.keys() else path
+            return fresh if _keys(old) <= done.keys() or (only_if_interrupted and not old.interrupted) else path
     return fresh
 
 

@@ -22,7 +22,7 @@ from factorbench.protocol import CONTROL_VARIABLE, GpusTraced, Observe, Observed
 from factorbench.worker.hook import evidence_in_torch
 from factorbench.worker.hook.evidence_in_torch import Recording
 from factorbench.worker.hook.interruptions_in_torch import Interruptions
-from factorbench.worker.own_loop import LoopSession
+from factorbench.worker.own_loop import CUT_SHORT_STATUS, LoopSession
 
 _STEPS_UNTIL_TAKEOVER = 100
 """The steps that another optimizer may take while the first takes none, before steps are counted by that other one."""
@@ -107,7 +107,7 @@ class _Hook:
     def end_step(self, optimizer: Optimizer, skipped: bool = False) -> None:
         if self._has_finished:
             # The program caught the `SystemExit`, and went on training.
-            os._exit(0)
+            os._exit(CUT_SHORT_STATUS)
         if self._is_off or _is_capturing() or not self._is_counted(optimizer):
             return
         step, self._step = self._step, _Step()

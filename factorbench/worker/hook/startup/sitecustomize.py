@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _EVENTS = os.environ.get("_FACTORBENCH_EVENTS")
 _CHECKOUT, _WORKTREE = os.environ.get("_FACTORBENCH_CHECKOUT"), os.environ.get("_FACTORBENCH_WORKTREE", "")
+_MIRROR = os.environ.get("_FACTORBENCH_MIRROR", "")
 _OPTIMIZER_MODULE = "torch.optim.optimizer"
 _told: set[tuple[str, str]] = set()
 
@@ -43,6 +44,12 @@ def _script() -> str:
     return os.path.abspath(first) if os.path.isfile(first) else ""
 
 
+def _real(path: str) -> str:
+    """Return the path of a real file, with its links resolved, for a path that may lie in a mirror of the files."""
+    path = os.path.realpath(path)
+    return path[len(_MIRROR) :] if _MIRROR and _is_inside(path, _MIRROR) else path
+
+
 def _is_inside(path: str, folder: str) -> bool:
     return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
 
@@ -52,7 +59,7 @@ def _in_worktree(path: str) -> str | None:
     if not _CHECKOUT or not _is_inside(path, _CHECKOUT) or _is_inside(path, _WORKTREE):
         return None
     # A virtual environment often lies inside the checkout.
-    environments = [prefix for prefix in (sys.prefix, sys.base_prefix) if not _is_inside(_CHECKOUT, prefix)]
+    environments = [prefix for prefix in map(_real, (sys.prefix, sys.base_prefix)) if not _is_inside(_CHECKOUT, prefix)]
     if "site-packages" in path.split(os.sep) or any(_is_inside(path, prefix) for prefix in environments):
         return None
     return os.path.join(_WORKTREE, os.path.relpath(path, _CHECKOUT))
@@ -63,11 +70,11 @@ def _from_revision(name: str, spec: ModuleSpec) -> ModuleSpec:
     location = next(iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None)
     if location is None:
         return spec
-    folder = os.path.realpath(os.path.dirname(location))
+    folder = _real(os.path.dirname(location))
     if _is_inside(folder, _WORKTREE):
         _tell("from_revision")
     elif (counterpart := _in_worktree(folder)) is not None:
-        moved = PathFinder.find_spec(name, [counterpart])
+        moved = PathFinder.find_spec(name, [_MIRROR + counterpart])
         _tell(*(("from_revision",) if moved else ("from_elsewhere", name)))
         return moved or spec
     elif any(os.path.isfile(os.path.join(_WORKTREE, root, name, "__init__.py")) for root in ("", "src")):
@@ -161,12 +168,10 @@ def _run_users_sitecustomize() -> None:
 def _start() -> None:
     _tell("python")
     if _CHECKOUT and _script():
-        counterpart = _in_worktree(
-            os.path.join(os.path.realpath(os.path.dirname(_script())), os.path.basename(_script()))
-        )
+        counterpart = _in_worktree(os.path.join(_real(os.path.dirname(_script())), os.path.basename(_script())))
         if counterpart and os.path.isfile(counterpart) and not os.path.islink(counterpart):
             _tell("checkouts_script", os.path.relpath(counterpart, _WORKTREE))
-        elif _is_inside(os.path.realpath(_script()), _WORKTREE):
+        elif _is_inside(_real(_script()), _WORKTREE):
             _tell("from_revision")
     sys.meta_path.insert(0, _Finder())
     if _OPTIMIZER_MODULE in sys.modules:

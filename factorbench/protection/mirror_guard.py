@@ -1,0 +1,185 @@
+"""Replaces the mirror's links with private copies just before a program changes them, and notes what is refused.
+
+It is Landlock that keeps writes off the real files. Only changes of modes, times and owners depend on this guard.
+"""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
+from factorbench.protection import guard
+from factorbench.protection.mirror import Mirror, real_path_of
+from factorbench.protection.rules import OF_THE_KERNEL, SHARED_MEMORY, Rules, holder, is_inside, shared_segments
+from factorbench.protection.watching import Action, Call
+
+_MAX_LINKS = 40
+
+
+class MirrorGuard(guard.Guard):
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self.root = f"{rules.scratch}/root"
+        self._mirror = Mirror(self.root, self.let_through, rules.hidden)
+        self._changed: set[str] = set()
+        self._partly_unfolded: set[str] = set()
+        """The folders that were unfolded for a change, and whose own folders are still links."""
+        self._segments: set[str] = set()
+        """What the launch has made in /dev/shm."""
+
+    def build(self) -> None:
+        """Build the mirror, unless another node of the same arm has."""
+        if os.path.exists(self.root):
+            return
+        for folder in self.rules.folders:
+            self._mirror.open_way_to(folder, with_small_folders=True)
+        self._mirror.open_way_to(self.rules.home)
+        for path in self.rules.prepared("unfold_first"):
+            self._walk(self.root + path, "enter", follows_link=True)
+        for path in self.rules.prepared("make_folders"):
+            self._unfold_wholly(self._walk(self.root + path, "enter", follows_link=True))
+        for path in filter(os.path.exists, self.rules.prepared("copy_first")):
+            self._make_private(mirrored := self._walk(self.root + path, "enter", follows_link=True))
+            for folder, _, names in os.walk(self._unfold_wholly(mirrored)):
+                for name in names:
+                    self._make_private(os.path.join(folder, name))
+
+    def _unfold_wholly(self, top: str) -> str:
+        for folder, names, _ in os.walk(top) if is_inside(top, self.root) else ():
+            self._partly_unfolded.discard(folder)
+            for path in (os.path.join(folder, name) for name in names):
+                if (real := real_path_of(path)) and self._mirror.may_unfold(real):
+                    self._mirror.unfold(path, wholly=True)
+        return top if is_inside(top, self.root) else os.devnull
+
+    def answer(self, call: Call) -> int | None:
+        if call.action in ("list", "clear"):
+            self._before_listing(call)
+            return None
+        path = self._walk(call.path, call.action, call.follows_link)
+        if call.action == "enter":
+            return None
+        self._prepare(call.action, path, call.is_relative)
+        if not call.target:
+            return None
+        self._prepare("replace", target := self._walk(call.target, "replace", follows_link=False), call.is_relative)
+        if call.action == "link":
+            self._make_private(path)
+            return None
+        if not is_inside(target, self.root):
+            self._make_private(path)
+        # Before Linux 5.19, Landlock refuses every move to another folder.
+        self.move(path, target, call.flags, path.removeprefix(self.root))
+        return 0
+
+    def _walk(self, path: str, action: Action, follows_link: bool) -> str:
+        """Resolve a path as the kernel will, and unfold each folder on the way. Our link to a file is not followed."""
+        done, left, links = "/", path.split("/")[::-1], 0
+        while left:
+            if (name := left.pop()) in ("", ".", ".."):
+                done = os.path.dirname(done) if name == ".." else done
+                continue
+            step, is_last = os.path.join(done, name), not any(left)
+            real = real_path_of(step) if is_inside(step, self.root) else None
+            if real and holder(real, self.let_through) and (not is_last or follows_link or action == "replace"):
+                done = real
+            elif not os.path.islink(step) or (is_last and not follows_link and not (real and action == "attributes")):
+                done = step
+            elif real and not os.path.islink(real) and not holder(real, OF_THE_KERNEL):
+                if os.path.isdir(real):
+                    if "__pycache__" in path:
+                        raise self.refuse(path)
+                    self._unfold(step, real)
+                done = step
+            elif (links := links + 1) > _MAX_LINKS:
+                raise OSError(errno.ELOOP, "too many links")
+            else:
+                target = os.readlink(step)
+                done = "/" if target.startswith("/") else done
+                left += target.split("/")[::-1]
+        return done
+
+    def _unfold(self, link: str, real: str) -> None:
+        with self.copying(real, 0, "unfolded"):
+            self._mirror.unfold(link)
+        self._partly_unfolded.add(link)
+
+    def _before_listing(self, call: Call) -> None:
+        """Unfold a folder's folders, since a program that walks a tree does not follow links."""
+        if call.action == "clear":
+            real = real_path_of(call.path.rstrip("/")) if is_inside(call.path, self.root) else None
+            if real and self._mirror.may_unfold(real):
+                raise self.refuse(real, "make_folders")
+        elif self._partly_unfolded and (folder := os.path.realpath(call.path)) in self._partly_unfolded:
+            self._partly_unfolded.remove(folder)
+            for entry in list(os.scandir(folder)):
+                if (real := real_path_of(entry.path)) and self._mirror.may_unfold(real):
+                    self._unfold(entry.path, real)
+
+    def _prepare(self, action: Action, path: str, is_relative: bool) -> None:
+        exists = os.path.lexists(path)
+        if (action == "create" and exists) or path.startswith("/proc/"):
+            return
+        if not exists and action in ("remove", "attributes", "rename", "link"):
+            raise OSError(errno.ENOENT, "no such file")
+        self.check_caches(action, path.removeprefix(self.root))
+        if is_inside(path, self.root):
+            self._changed.add(path.removeprefix(self.root))
+            if action in ("write", "overwrite", "attributes"):
+                self._make_private(path, is_emptied=action == "overwrite")
+        elif holder(path, self.let_through):
+            return
+        elif path.startswith(f"{SHARED_MEMORY}/"):
+            self._check_shared_memory(action, path)
+        elif not holder(path, OF_THE_KERNEL):
+            folder = os.path.dirname(path)
+            if not os.path.isdir(folder):
+                raise OSError(errno.ENOENT, "no such folder")
+            written = path if exists and action in ("write", "overwrite") else folder
+            if action != "attributes" and not os.access(written, os.W_OK):
+                raise OSError(errno.EACCES, "not the user's")
+            # A program that has opened a folder through one of our links works in the real folder.
+            reached = is_relative and self._first_link_to(path)
+            raise self.refuse(reached, "make_folders") if reached else self.refuse(path)
+
+    def _first_link_to(self, real: str) -> str | None:
+        """Return the folder of the working folder that holds a real path, if that folder is still a link."""
+        if (top := holder(real, self.rules.folders)) is None or real == top:
+            return None
+        folder = os.path.dirname(real)
+        while folder != top and not real_path_of(self.root + folder):
+            folder = os.path.dirname(folder)
+        return None if folder == top else folder
+
+    def _check_shared_memory(self, action: Action, path: str) -> None:
+        segment = "/".join(path.split("/")[:4])
+        if not os.path.lexists(segment):
+            self._segments.add(segment)
+        elif segment not in self._segments and not (action == "write" and path in shared_segments()):
+            raise self.refuse(path)
+        elif action == "remove" and path == segment and not os.path.isdir(path):
+            self._segments.discard(segment)
+
+    def _make_private(self, path: str, is_emptied: bool = False) -> None:
+        real = real_path_of(path) if is_inside(path, self.root) else None
+        if real is None or not os.path.isfile(real):
+            return
+        copy = guard.beside(path)
+        if is_emptied:
+            os.close(os.open(copy, os.O_CREAT, os.stat(real).st_mode))
+        else:
+            with self.copying(real, guard.stored_bytes(real)):
+                guard.copy(real, copy)
+        os.rename(copy, path)
+
+    def changed(self) -> Iterator[str]:
+        """Yield each path that the launch wrote or removed. A new folder stands for all that it holds."""
+        for path in self._changed:
+            if os.path.isdir(os.path.dirname(path)) and (os.path.lexists(path) or os.path.lexists(self.root + path)):
+                yield path
+
+    def close(self) -> None:
+        for segment in self._segments:
+            with contextlib.suppress(OSError):
+                guard.remove(segment)
+        super().close()
