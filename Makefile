@@ -2,7 +2,7 @@
 #
 #   make experiment-interconnect ARGS="--blocks 4"   any design in experiments/, with any option of `factorbench run`
 #   make setup CUDA=12.6|13|cpu                      install everything now, so that no later target needs the network
-#   make figures, make paper                         from data/raw/, or from RUNS="runs/a runs/b"
+#   make figures, make paper                         from data/raw/; with RUNS="runs/a runs/b", into my-paper/
 #   make release                                     a data release of the same, in release/
 #   make notebook                                    open the notebooks
 #   make check                                       ruff, mypy and the quick tests that need no framework

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +36,21 @@ def build(topics: Mapping[str, Topic | None], root: Path = material.ROOT) -> Pat
     return out
 
 
+def main(own_runs: Sequence[Path]) -> None:
+    topics = figures.topics(material.runs(own_runs))
+    for name, topic in topics.items():
+        if topic and topic.run and not topic.run.bundled:
+            left_out = [claim for claim, holds in topic.claims.items() if not holds]
+            without = f", without the sentences that claim {', '.join(left_out)}" if left_out else ""
+            print(f"The topic {name} is from {topic.run.run.path.name}{without}.", file=sys.stderr)
+    root = figures.prepare_root(own_runs, topics)
+    paper = build(topics, root)
+    print(f"The figures are in {root / 'figures'}.", file=sys.stderr)
+    print(paper)
+
+
 if __name__ == "__main__":
     try:
-        all_topics = figures.topics(material.runs(list(map(Path, sys.argv[1:]))))
-        for topic_name, topic in all_topics.items():
-            if topic and topic.run and not topic.run.bundled:
-                left_out = [claim for claim, holds in topic.claims.items() if not holds]
-                without = f", without the sentences that claim {', '.join(left_out)}" if left_out else ""
-                print(f"The topic {topic_name} is from {topic.run.run.path.name}{without}.", file=sys.stderr)
-        print(build(all_topics))
+        main(list(map(Path, sys.argv[1:])))
     except BadInput as error:
         sys.exit(f"error: {error}")

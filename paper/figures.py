@@ -1,5 +1,6 @@
 """Makes the paper's figures from the raw data alone, with the same bytes each time, for `make figures`."""
 
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from paper import links, material, one_device, public
 from paper.material import AnalysedRun, Topic
 
 OUT = material.ROOT / "figures"
+OWN_ROOT = material.ROOT / "my-paper"
+"""The folder for the figures and the paper of a user's own runs. Git ignores it."""
 
 
 def topics(runs: Sequence[AnalysedRun]) -> dict[str, Topic | None]:
@@ -36,15 +39,31 @@ def topics(runs: Sequence[AnalysedRun]) -> dict[str, Topic | None]:
 
 def write(by_name: Mapping[str, Topic | None], out: Path = OUT) -> int:
     """Write the topics' figures into `out` as PDF and PNG, and return their number."""
-    out.mkdir(exist_ok=True)
+    out.mkdir(parents=True, exist_ok=True)
     drawn = {name: topic.figure for name, topic in by_name.items() if topic and topic.figure}
     for name, figure in drawn.items():
         exports.write_figure(figure, out / name)
     return len(drawn)
 
 
+def prepare_root(own_runs: Sequence[Path], by_name: Mapping[str, Topic | None]) -> Path:
+    """Return the folder under which to write. Only the bundled runs may replace the committed figures."""
+    if not own_runs:
+        return material.ROOT
+    # A figure of earlier runs must not pass for one of these runs, which may give none on its topic.
+    for name, suffix in itertools.product(by_name, ("pdf", "png")):
+        (OWN_ROOT / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
+    return OWN_ROOT
+
+
+def main(own_runs: Sequence[Path]) -> None:
+    by_name = topics(material.runs(own_runs))
+    out = prepare_root(own_runs, by_name) / "figures"
+    print(f"{write(by_name, out)} figures in {out}")
+
+
 if __name__ == "__main__":
     try:
-        print(f"{write(topics(material.runs(list(map(Path, sys.argv[1:])))))} figures in {OUT}")
+        main(list(map(Path, sys.argv[1:])))
     except BadInput as error:
         sys.exit(f"error: {error}")
