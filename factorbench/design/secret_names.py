@@ -5,6 +5,7 @@ name is therefore judged by its whole words, and by the words around them.
 """
 
 import functools
+import itertools
 import re
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
@@ -29,6 +30,23 @@ _ORDINARY_AFTER = {
     "id", "ids", "len", "length", "size", "count", "limit", "budget", "dim", "per", "rate", "timeout",
 }  # fmt: skip
 _HINTS = {"token", "tokens", "key", "keys", "auth", "pat", "cookie", "pass", "pwd", "sig", "signature", "bearer"}
+_SERVICES = {
+    "wandb", "comet", "cometml", "neptune", "clearml", "mlflow", "swanlab", "dagshub", "roboflow", "kaggle", "ngc",
+    "hf", "huggingface", "openai", "anthropic", "sentry", "datadog", "pagerduty", "pushover", "telegram",
+}  # fmt: skip
+"""The services whose key may be given under their bare name. GitHub is not one, since a commit would pass for a key."""
+_ABOUT_A_SERVICE = {"api", "login", "ml", "ai", "hub"}
+_NOTIFIERS = {
+    "webhook", "hook", "slack", "discord", "teams", "mattermost", "notif", "ntfy", "alert", "callback", "healthcheck",
+    "heartbeat", "ping", "signed", "presigned",
+}  # fmt: skip
+"""The beginnings of the words that name a URL which works for anyone who knows it."""
+_OF_A_CHECKSUM = {"commit", "revision", "sha", "hash", "checksum", "digest"}
+KEYWORDS = sorted({
+    "token", "secret", "pass", "key", "auth", "credential", "cookie", "pwd", "pat", "sig", "hugging", "health",
+    *_SERVICES, *_NOTIFIERS,
+})  # fmt: skip
+"""Every name that a function here accepts holds one of these, so a search of a long text can start from them."""
 
 
 def _words(name: str) -> list[str]:
@@ -67,3 +85,27 @@ def hints_at_secret(name: str) -> bool:
     return any(
         word in _HINTS or _ALWAYS_SECRET.fullmatch(word) or _SECRET_AT_THE_END.fullmatch(word) for word in _words(name)
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def names_service(name: str) -> bool:
+    """Return whether the name ends with a service, as `--wandb` and `logger.comet` do and `--hf-revision` does not."""
+    words = _words(name)
+    while words and words[-1] in _ABOUT_A_SERVICE:
+        words.pop()
+    return bool(_SERVICES & {"".join(words[-1:]), "".join(words[-2:])})
+
+
+@functools.lru_cache(maxsize=4096)
+def names_notifier(name: str) -> bool:
+    """Return whether a URL of this name may hold a key, as that of `--notify` or `HEALTHCHECK_URL` may."""
+    words = _words(name)
+    if _OF_A_CHECKSUM.intersection(words):
+        return False
+    joined = [first + second for first, second in itertools.pairwise(words)]
+    return "healthcheck" in joined or any(word.startswith(tuple(_NOTIFIERS)) for word in words)
+
+
+def names_webhook(name: str) -> bool:
+    """Return whether a URL of this name is a secret whatever it looks like, as that of `--webhook-url` is."""
+    return "webhook" in "".join(_words(name))

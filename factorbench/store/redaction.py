@@ -29,7 +29,7 @@ _MIN_SECRET_LENGTH = 6
 A shorter one is replaced only beside its name, since replacing every `abc` would ruin a log.
 """
 _BLOCK_BYTES = 1 << 20
-_OF_THE_DESIGN = {"arguments", "factors", "fixed", "levels", "variables"}
+_OF_THE_DESIGN = {"arguments", "factors", "fixed", "levels", "exclude", "variables"}
 _FREE_TEXT = {
     "question",
     "data",
@@ -45,6 +45,12 @@ _FREE_TEXT = {
     "shortfall",
     "capture_errors",
     "trace_error",
+    "written_files",
+    "writable",
+    "files",
+    "thrown_away",
+    "refused",
+    "copied",
 }
 """The keys of a record that are redacted besides `_OF_THE_DESIGN`. Others, such as names, must stay to be matched."""
 
@@ -99,7 +105,8 @@ class Redactor:
                 unfilled = {other: f"{{{other}}}" for other in command.placeholders}
                 for level in levels[name]:
                     for previous, argument in itertools.pairwise(["", *command.filled(unfilled | {name: level})]):
-                        if any(argument[start:end] == level for start, end in _in_argument(previous, argument)):
+                        secrets = [argument[start:end] for start, end in _in_argument(previous, argument)]
+                        if any(level in (secret, *secret_rules.parts_of_url(secret)) for secret in secrets):
                             spans[level].append((0, len(level)))
         for text, text_spans in spans.items():
             for start, end in text_spans:
@@ -108,16 +115,35 @@ class Redactor:
             if text_spans := [*text_spans, *self._known_in(text, only_distinctive=True)]:
                 self._of_design[text] = self._replaced(text, text_spans, number=True)
 
-        # A script may print a key that it holds, with no name beside it.
-        for path in (Path(file) for workload in workloads for file in workload.sha256):
-            with contextlib.suppress(OSError):
-                for block in _blocks(path) if path.is_file() else ():
-                    for start, end in secret_rules.find(block, python=path.suffix == ".py"):
-                        if _is_distinctive(block[start:end]):
-                            self._learn(block[start:end])
+        for workload in workloads:
+            for file in workload.sha256:
+                self.learn_file(Path(file))
+
+    def learn_file(self, path: Path) -> None:
+        """Find the secrets in a script or a settings file, since they may be printed with no name beside them."""
+        with contextlib.suppress(OSError):
+            for block in _blocks(path) if path.is_file() else ():
+                for start, end in secret_rules.find(block, python=path.suffix == ".py"):
+                    if _is_distinctive(block[start:end]):
+                        self._learn(block[start:end])
 
     def text(self, text: str, python: bool = False) -> str:
         return self._replaced(text, [*secret_rules.find(text, python), *self._known_in(text)])
+
+    def learn_arguments(self, arguments: Sequence[str]) -> None:
+        """Find the secrets in a command line, so that they are replaced in a message that quotes a part of it."""
+        for previous, argument in itertools.pairwise(["", *arguments]):
+            for start, end in _in_argument(previous, argument):
+                self._learn(argument[start:end])
+
+    def level(self, level: str) -> str:
+        """Return a level or an argument of the design as the records show it."""
+        return self._of_design.get(level, level)
+
+    def message(self, text: str) -> str:
+        """Redact one of our own sentences, in which a word that follows `HF_TOKEN:` is more likely prose than a key."""
+        named = [(start, end) for start, end in secret_rules.find(text) if _is_not_prose(text[start:end])]
+        return self._replaced(text, [*named, *secret_rules.by_shape(text), *self._known_in(text)])
 
     def design_text(self, text: str) -> str:
         """Redact a design's YAML, so that it stays valid and keeps its comments and layout."""
@@ -150,7 +176,7 @@ class Redactor:
         if not isinstance(value, str) or not under:
             return value
         if under in _OF_THE_DESIGN and (value in self._of_design or under != "variables"):
-            return self._of_design.get(value, value)
+            return self.level(value)
         if under in ("variables", "inherited", "snapshot") and secret_rules.is_secret(key, value):
             return MARK
         if value not in self._texts:
@@ -183,7 +209,7 @@ class Redactor:
         return sorted(numbers)
 
     def _learn(self, secret: str) -> None:
-        for line in secret.splitlines():
+        for line in (*secret.splitlines(), *secret_rules.parts_of_url(secret)):
             # A program may print the value inside JSON, a repr or a URL.
             quoted = urllib.parse.quote(line, safe="", errors="replace")
             forms = (line, json.dumps(line)[1:-1], repr(line)[1:-1], quoted, urllib.parse.unquote(line))
@@ -216,6 +242,17 @@ class Redactor:
         return "".join([*pieces, text[position:]])
 
 
+def holds_own_text(design: Design) -> bool:
+    """Return False for a design of built-in workloads and factors alone, which has no place for a secret."""
+    return any(workload.is_own or workload.data for workload in design.workloads) or any(
+        name.startswith("env.") for name in (*design.factors, *design.fixed)
+    )
+
+
+def _is_not_prose(value: str) -> bool:
+    return "://" in value or secret_rules.looks_random(value)
+
+
 def _is_distinctive(secret: str) -> bool:
     """Return False for a password such as `postgres` or `123456`, which may also occur as ordinary text or data."""
     return not secret.isdecimal() and not (secret.isalpha() and secret.islower() and len(secret) < 16)
@@ -229,9 +266,12 @@ def _in_argument(previous: str, argument: str) -> list[Span]:
     else:
         name, _, value = argument.partition("=")
     is_script = re.fullmatch(r"-[a-z]*c", previous) is not None and name != previous
-    has_placeholder = re.search(r"\{[A-Za-z_][\w.-]*\}", value) is not None
-    if re.fullmatch(r"[+\w.-]+", name) and not is_script and not has_placeholder:
-        spans += [(len(argument) - len(value), len(argument))] if secret_rules.is_secret(name, value) else []
+    start = len(argument) - len(value)
+    if placeholder := re.search(r"\{[A-Za-z_][\w.-]*\}", value):
+        # A placeholder must stay, but a URL may have its key before it.
+        value = value[: placeholder.start()] if "://" in value else ""
+    if re.fullmatch(r"[+\w.-]+", name) and not is_script and secret_rules.is_secret(name, value):
+        spans.append((start, start + len(value)))
     return spans
 
 

@@ -8,8 +8,10 @@ Every search here looks a bounded way ahead, so the time is linear in the length
 import functools
 import importlib
 import re
+import urllib.parse
 from collections.abc import Iterator
 
+from factorbench.design import secret_names
 from factorbench.design.secret_names import announces_secret, hints_at_secret
 
 Span = tuple[int, int]
@@ -50,7 +52,9 @@ _MORE_SHAPES = (
 _LONG_WORD = re.compile(r"[\w+/=.:-]{20,4096}", re.ASCII)
 _REST_OF_WORD = re.compile(r"[\w-]*", re.ASCII)
 
-_KEYWORD = re.compile(r"(?:token|secret|pass|key|auth|credential|cookie|pwd|pat|sig|webhook)[\w-]{0,60}+", re.ASCII)
+_KEYWORD = re.compile(
+    rf"(?:{'|'.join(secret_names.KEYWORDS)})[\w-]{{0,60}}+(?:\.(?:url|uri|endpoint|api|login)\b)?", re.ASCII
+)
 _LOWER_CASE = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 _QUOTE = r"""\\?["']"""
 _GAP = r"(?:[ \t]|\x1b\[[\d;]{0,12}m){0,40}+"
@@ -58,13 +62,15 @@ _GAP = r"(?:[ \t]|\x1b\[[\d;]{0,12}m){0,40}+"
 _QUOTED = rf"[bfru]?(?P<quote>{_QUOTE})(?:(?:Bearer|Basic|[Tt]oken) )?(?P<quoted>[^\r\n]{{0,4096}}?)(?P=quote)"
 _BARE = r"""(?:(?:Bearer|Basic|[Tt]oken) )?(?P<bare>[^\s"'`\\\x1b\x00]{1,4096})"""
 _ASSIGNED = re.compile(
-    rf"(?:{_QUOTE})?\]?(?:: ?str(?= ?=))?{_GAP}(?:==|=>|:=|:-|[:=]){_GAP}(?:{_QUOTED}|{_BARE})|{_QUOTE},{_GAP}default="
+    rf"(?:{_QUOTE})?\]?(?:: ?str(?= ?=))?{_GAP}(?:==|=>|:=|:-|[:=]){_GAP}(?:{_QUOTED}|{_BARE})"
+    rf"|{_QUOTE},\s{{0,40}}(?:type=str,\s{{0,40}})?default="
     + _QUOTED.replace("quote", "default_quote").replace("default_quoted", "default")
 )
 _NEXT_ARGUMENT = re.compile(
     rf"(?:{_QUOTE})?(?:,\s{{0,80}}|[ \t]{{0,9}}\r?\n[ \t]{{0,80}}- +|(?:[ \t]|\\\r?\n){{1,80}})(?:{_QUOTED}|{_BARE})"
 )
 _END_OF_BARE_VALUE = re.compile(r"[,;&](?=[\w-]{1,60}=)|[,;)\]}]+$|(?<!\$)\{")
+_END_OF_BARE_URL = re.compile(r"[,;](?=[\w-]{1,60}=)|[;|]|&&|[,)\]}]+$|(?<!\$)\{")
 _NOT_A_VALUE = re.compile(
     r"(?i:true|false|none|null|nil|yes|no|on|off|unset|auto|default|required|missing|str)$|[-+]?\d{0,5}(\.\d+)?(e[-+]?\d+)?$"
     r"|\$[{(]|\$[A-Z_]+$|\$\d$|[{<\[(|>=]|%[(s]|\*+$|--?[a-z][a-z-]*$|(~|\.{1,2})?/[\w.-]+/|\./"
@@ -72,10 +78,50 @@ _NOT_A_VALUE = re.compile(
 _EXPRESSION = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*[(\[]|(args|self|os|config|cfg|opts?|settings)\.\w")
 _IDENTIFIER = re.compile(r"[A-Za-z_][\w.]*:?")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SYLLABLES = re.compile(r"(?=.{3})(?:[^aeiouy]{0,3}+[aeiouy]{1,2}+(?![aeiouy]))+[^aeiouy]{0,3}")
+_URL = re.compile(r"(?:[a-z][a-z0-9+]{0,20}://|(?=[\w-]+\.[\w.:-]+/))(?P<host>[^\s/?]+)(?P<rest>\S*)")
+
+_REST_OF_URL = r"(?P<value>[\w.~%@:/?&=+-]{0,2048}[\w=/-])"
+_HOOK_PLACES = (
+    r"hooks\.slack\.com/(?:services|workflows|triggers|actions)/",
+    r"/services/(?=T[A-Z0-9]+/B[A-Z0-9]+/)",
+    r"/webhooks/(?=\d{6,}/)",
+    r"/webhookb2/",
+    r"outlook\.office(?:365)?\.com/webhook/",
+    r"hooks\.zapier\.com/hooks/catch/",
+    r"maker\.ifttt\.com/trigger/[\w/-]{1,100}/with/key/",
+    r"api\.telegram\.org/bot",
+    r"events\.pagerduty\.com/integration/",
+    r"hc-ping\.com/",
+    r"cronitor\.link/",
+    r"nosnch\.in/",
+    r"ntfy\.sh/(?!docs\b)",
+    r"://(?:(?<=slack://)|(?<=discord://)|(?<=msteams://)|(?<=tgram://)|(?<=pover://))",
+)
+"""What comes before the key in the URLs of chat hooks and monitors, and in Apprise's forms of them.
+
+Some have no host, since the errors of `requests` give the host and the path apart.
+"""
+_ANY_URL = re.compile(rf"://{_REST_OF_URL}")
+_BEFORE_A_KEY = re.compile(r"^(?:web)?hooks?\.[^/]+/|/(?:[\w-]*webhooks?|hooks?|ping|heartbeat|api/push)/")
+_AFTER_WEBHOOK = re.compile(
+    r"""hooks?(?:[\s"'=:,.<>{(\[|_-]|url|uri|endpoint|default|to|at|is){1,100}+(?=https?://)"""
+    r"""|hooks?["']?: ?\{?(?:\r?\n(?P<indent> ++)[^\r\n]{0,200}+(?:\r?\n(?P=indent)[^\r\n]{0,200}+){0,8}?"""
+    r"""\r?\n(?P=indent))["']?url["']?: ["']?(?=https?://)"""
+)
+"""The pattern of what leads from the word `webhook` to its URL, in a sentence, a list or a nested setting."""
+_LISTED_URL = re.compile(rf"""(?:["']?[\s,]{{1,40}}+(?:- )?["']?)?(?=https?://){_REST_OF_URL}""")
 
 _IN_PLACE = (
     re.compile(r"://[^\s/:\"']{0,256}:(?!\d+[,;])(?P<value>[^\s/\"\\]{1,1024})@"),
     re.compile(r"://(?P<value>[\w-]{20,256}):?(?:x-oauth-basic)?@"),
+    *(re.compile(rf"{place}(?!REDACTED-){_REST_OF_URL}") for place in _HOOK_PLACES),
+    re.compile(r"://(?P<value>\w{12,64})\.m\.pipedream\.net"),
+    re.compile(
+        r"=(?:(?<=Signature=)|(?<=[?&;]signature=)|(?<=[?&;]sig=)|(?<=[?&]hmac=)|(?<=[?&]rlkey=))"
+        r"(?P<value>[\w%~+/=-]{16,4096})"
+    ),
+    re.compile(r"azurewebsites\.net/[^\s?]{0,200}\?code=(?P<value>[\w%=/-]{16,256})"),
     re.compile(r"Bearer (?P<value>[\w.~+/=-]{16,4096})"),
     re.compile(r"wandb[ .]login[ (\"']{1,3}(?:--relogin )?(?P<value>[\w-]{32,256})"),
     re.compile(r"curl [^\r\n]{0,200}?(?:-u|--user) ?[\"']?[^\s:]{1,80}:(?P<value>[^\s\"']{1,256})"),
@@ -87,11 +133,12 @@ _KEY_LINE = re.compile(r"[A-Za-z0-9+/=]{40,}")
 
 def find(text: str, python: bool = False) -> list[Span]:
     """Return where the secrets in `text` lie. In Python source, a bare word after a name is taken for code."""
-    return [*by_shape(text), *_by_name(text, python)]
+    lower_case = text.translate(_LOWER_CASE)
+    return [*by_shape(text), *_by_name(text, lower_case, python), *_after_webhook(lower_case, text)]
 
 
 def by_shape(text: str) -> Iterator[Span]:
-    """Yield the secrets that need no name beside them: services' tokens, private keys and passwords in URLs."""
+    """Yield the secrets that need no name beside them: services' tokens, private keys and the keys in URLs."""
     # A log repeats most of its long words, and the rules need to see each only once.
     if words := set(_LONG_WORD.findall(text)):
         if tokens_in := _tokens_in(words):
@@ -100,16 +147,68 @@ def by_shape(text: str) -> Iterator[Span]:
         yield from _private_keys(text)
     for rule in _IN_PLACE:
         yield from (match.span("value") for match in rule.finditer(text) if _is_a_value(match["value"]))
+    for url in _ANY_URL.finditer(text):
+        if (before := _BEFORE_A_KEY.search(url["value"])) and any(keys_in(url["value"][before.end() :])):
+            yield url.start("value") + before.end(), url.end()
 
 
 def is_secret(name: str, value: str) -> bool:
     """Return whether a variable, option or key of this name holds a secret when it has this value."""
     if not _is_a_value(value):
         return False
+    if secret_names.names_notifier(name) and _is_hook(name, value):
+        return True
     if not announces_secret(name):
-        return hints_at_secret(name) and _looks_random(value)
+        if secret_names.names_service(name) and _is_a_key(value):
+            return True
+        return hints_at_secret(name) and looks_random(value)
     # A language model's log says `token: the`.
     return len(value) >= 8 or name.lstrip("-").lower() not in ("token", "auth", "pat", "cookie")
+
+
+def keys_in(text: str) -> Iterator[str]:
+    """Yield the parts of a URL, or of a piece of one, that look like keys."""
+    for part in re.split(r"[^\w-]+", urllib.parse.unquote(text)):
+        if _UUID.fullmatch(part.lower()) or (len(part) >= 16 and _is_gibberish(part)):
+            yield part
+
+
+def parts_of_url(secret: str) -> list[str]:
+    """Return the parts of a secret URL that would give it away if a program printed them alone."""
+    url = _URL.fullmatch(secret)
+    rest = url["rest"] if url else secret
+    has_own_path = url is not None and re.search(r"/.+/.*\d|/.*\d.*[A-Za-z].*\d", rest) is not None and len(rest) >= 12
+    return [*([rest] if has_own_path else []), *keys_in(rest)] if "/" in secret else []
+
+
+def _is_hook(name: str, value: str) -> bool:
+    url = _URL.fullmatch(value)
+    if secret_names.names_webhook(name):
+        # A URL whose key is a variable or a mark has nothing left to hide.
+        is_open = url is not None and len(url["rest"]) > 1 and not re.search(r"\$|REDACTED-|\[secret", url["rest"])
+        return is_open or any(keys_in(value))
+    return any(keys_in(value)) if url else _is_a_key(value)
+
+
+def _is_a_key(value: str) -> bool:
+    """Return whether the whole value looks like a service's key, and not like the name of a project or a model."""
+    if _UUID.fullmatch(value):
+        return True
+    key = re.fullmatch(r"(?:[a-z]{2,8}[_-]){0,2}([A-Za-z0-9+]{20,}=*)", value)
+    return key is not None and _is_gibberish(key[1])
+
+
+def _is_gibberish(text: str) -> bool:
+    """Return False for text of which a good part reads as words, such as `ResNet50Baseline2024`, and for a number."""
+    if re.fullmatch(r"[0-9a-f]+", text):
+        return not text.isdecimal()
+    if max(map(len, re.split(r"[_-]", text))) < 12:
+        return False
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", text)
+    # A short run of capitals is an abbreviation in a name, but most of a key's are as short, so it counts as no word.
+    long_words = [word.lower() for word in words if len(word) > 3 or not word.isupper()]
+    readable = sum(len(word) for word in long_words if _SYLLABLES.fullmatch(word))
+    return readable < 0.7 * sum(map(str.isalpha, text)) or len(text) < 2.7 * len(words)
 
 
 def _is_a_value(value: str) -> bool:
@@ -117,11 +216,11 @@ def _is_a_value(value: str) -> bool:
     return not _NOT_A_VALUE.match(value) and not NUMBERED_MARK.fullmatch(value)
 
 
-def _looks_random(value: str) -> bool:
+def looks_random(value: str) -> bool:
     if " " in value or value.startswith("/"):
         return False
     pieces = re.findall(r"[A-Za-z0-9+/]{16,}", value)
-    return bool(_UUID.fullmatch(value)) or any(re.search(r"\d[A-Za-z]+\d", piece) for piece in pieces)
+    return _is_a_key(value) or any(re.search(r"\d[A-Za-z]+\d", piece) for piece in pieces)
 
 
 @functools.cache
@@ -170,9 +269,20 @@ def _private_keys(text: str) -> Iterator[Span]:
             yield first.start(), boundary.end()
 
 
-def _by_name(text: str, python: bool) -> Iterator[Span]:
+def _after_webhook(lower_case: str, text: str) -> Iterator[Span]:
+    """Yield the URLs with a key that follow the word `webhook` without being assigned to it."""
     done_until = 0
-    for keyword in _KEYWORD.finditer(text.translate(_LOWER_CASE)):
+    for word in _AFTER_WEBHOOK.finditer(lower_case):
+        position = word.end()
+        while position >= done_until and (url := _LISTED_URL.match(text, position)):
+            position = done_until = url.end()
+            if any(keys_in(url["value"])):
+                yield url.span("value")
+
+
+def _by_name(text: str, lower_case: str, python: bool) -> Iterator[Span]:
+    done_until = 0
+    for keyword in _KEYWORD.finditer(lower_case):
         start, end = keyword.span()
         if start < done_until:
             continue
@@ -181,7 +291,7 @@ def _by_name(text: str, python: bool) -> Iterator[Span]:
         assert before is not None
         start -= before.end()
         name = text[start:end]
-        if not hints_at_secret(name) and not announces_secret(name):
+        if not _may_name_secret(name):
             continue
         match = _ASSIGNED.match(text, end)
         is_first_argument = text[max(0, start - 2) : start] in ('("', "('")
@@ -192,14 +302,22 @@ def _by_name(text: str, python: bool) -> Iterator[Span]:
             yield span
 
 
+@functools.lru_cache(maxsize=4096)
+def _may_name_secret(name: str) -> bool:
+    rules = (hints_at_secret, announces_secret, secret_names.names_service, secret_names.names_notifier)
+    return any(rule(name) for rule in rules)
+
+
 def _secret_of(name: str, match: re.Match[str], python: bool) -> Span | None:
     """Return the span of the value that `match` found after `name`, if it is a secret."""
     group = next(group for group in ("quoted", "default", "bare") if match.groupdict().get(group) is not None)
     start, value = match.start(group), match[group]
     if group == "bare":
-        if ending := _END_OF_BARE_VALUE.search(value):
+        # The fields of a URL's query belong to it.
+        is_url = value.startswith(("http://", "https://"))
+        if ending := (_END_OF_BARE_URL if is_url else _END_OF_BARE_VALUE).search(value):
             value = value[: ending.start()]
-        is_code = python and _IDENTIFIER.match(value) and not _looks_random(value)
+        is_code = python and not is_url and _IDENTIFIER.match(value) and not looks_random(value)
         if _EXPRESSION.match(value) or is_code:
             return None
     return (start, start + len(value)) if is_secret(name, value) else None
