@@ -1,5 +1,6 @@
 """What the paper is made from, and the form in which each of its topics reaches the template."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,9 @@ import pandas as pd
 import factorbench
 from factorbench.analysis.findings import Findings, of_run
 from factorbench.errors import BadInput
+from factorbench.store import shown
 from factorbench.store.reader import Run, record_of
+from factorbench.store.redaction import Redactor
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -86,7 +89,12 @@ def runs(paths: Sequence[Path]) -> list[AnalysedRun]:
             raise BadInput(f"no run in {path}")
         for run_file in run_files:
             folders.setdefault(run_file.parent.resolve(), False)
-    return [AnalysedRun(run := factorbench.load(folder), of_run(run), bundled) for folder, bundled in folders.items()]
+    return [AnalysedRun(run := _opened(folder, bundled), of_run(run), bundled) for folder, bundled in folders.items()]
+
+
+def _opened(folder: Path, bundled: bool) -> Run:
+    run = factorbench.load(folder)
+    return run if bundled else shown.without_secrets(run, Redactor.of_design(run.design, os.environ))
 
 
 def best(candidates: Iterable[AnalysedRun], has_evidence: Callable[[AnalysedRun], object], what: str) -> AnalysedRun:

@@ -15,6 +15,7 @@ from factorbench.errors import BadInput
 from factorbench.hardware import topology
 from factorbench.hardware.snapshot import SNAPSHOT_FORMAT, HostFacts
 from factorbench.readers import json_text, mlperf
+from factorbench.store import shown
 from factorbench.store.reader import Run, damage_of, record_of
 from factorbench.store.records import RUN_FILE
 
@@ -37,7 +38,7 @@ def read(path: Path) -> Side:
     if not path.exists():
         raise BadInput(f"{path}: no such file or folder")
     if (path / RUN_FILE).exists():
-        return _of_run(Run(path))
+        return _of_run(shown.open_run(path))
     if path.suffix == ".json" and (results := path.absolute().parent.parent / "results" / path.stem).is_dir():
         path = results
     if path.is_file():

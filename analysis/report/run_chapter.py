@@ -11,8 +11,8 @@ from factorbench.analysis.presenting import views, words
 from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.views import View
 from factorbench.analysis.report.document import Chapter, Listing, Picture
-from factorbench.store import folder
-from factorbench.store.reader import Run, attempts_of, record_of, with_records
+from factorbench.store import folder, shown
+from factorbench.store.reader import Run, attempts_of, record_of
 from factorbench.store.records import DESIGN_FILE
 from factorbench.store.redaction import Redactor
 
@@ -24,7 +24,7 @@ _ALWAYS_SHOWN = ("interconnect", "precision")
 def chapter(run: Run, findings: Findings) -> Chapter:
     """Describe the run without its secrets. If its folder holds any, the findings are made again without them."""
     redactor = Redactor.of_design(run.design, os.environ)
-    if (redacted := _without_secrets(run, redactor)) is not run:
+    if (redacted := shown.without_secrets(run, redactor)) is not run:
         run, findings = redacted, of_run(redacted, findings.price, **findings.options)
     return Chapter(
         title=run.design.name,
@@ -35,15 +35,6 @@ def chapter(run: Run, findings: Findings) -> Chapter:
         warnings=findings.warnings,
         items=[*_tables_and_figures(findings), *_evidence(run), _setup(run), *_listings(run, redactor)],
     )
-
-
-def _without_secrets(run: Run, redactor: Redactor) -> Run:
-    """Return the run itself if it holds no secret, and otherwise the same run with redacted records."""
-    record = redactor.record(record_of(run))
-    attempts = [folder.Attempt(old.folder, list(map(redactor.record, old.trials))) for old in attempts_of(run)]
-    if record == record_of(run) and attempts == attempts_of(run):
-        return run
-    return with_records(run, record, attempts)
 
 
 def _tables_and_figures(findings: Findings) -> list[View | Picture]:

@@ -72,6 +72,7 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
     output.protect_streams()
+    output.redact_errors(sys.argv[1:])
     try:
         app(prog_name="factorbench")
     except (BadInput, RunFailed) as error:

@@ -15,10 +15,13 @@ from factorbench.errors import BadInput, read_option
 if TYPE_CHECKING:
     from factorbench.analysis.estimating.experiment import Options
     from factorbench.analysis.findings import Findings
+    from factorbench.readers.table import Table
 
 REPORT = "report"
 _MAX_ROWS = 200
 _RATE = re.compile(r"per[_ ]?sec|/s(?:ec)?\b|throughput|flops", re.IGNORECASE)
+_MAY_HOLD_SECRET = re.compile(r"[ =:]|[^\d.]\S{19}")
+"""The pattern of a level that is more than a number or a short word, and so is worth loading the rules for."""
 Price = Annotated[
     float | None,
     typer.Option(min=0, metavar="DOLLARS", help="The price of one device for an hour, for the scaling table."),
@@ -121,7 +124,7 @@ def effects(
     from factorbench.analysis import findings
     from factorbench.design import values
     from factorbench.readers import benchmark_json, table
-    from factorbench.store.reader import Run
+    from factorbench.store import shown
 
     presentation = Presentation.of_options(as_json, markdown, fail_if)
     for source in sources:
@@ -140,7 +143,7 @@ def effects(
                 "it takes only --baseline, --linear, --margin, --order and --resolution"
             )
         options["baselines"] = _baselines(_split(baseline), names)
-        result = findings.of_run(Run(source), price, **options)
+        result = findings.of_run(shown.open_run(source), price, **options)
     else:
         if benchmark_json.is_json(source):
             results = benchmark_json.read(sources)
@@ -155,7 +158,8 @@ def effects(
             if not response or not names:
                 raise BadInput(f"{source}: a table needs {'' if response else '--response COL and '}--factors A,B")
             read = table.read(source, [*names, *filter(None, [block, by])], [response], decimal, sheet, block)
-        options["baselines"] = _baselines(_split(baseline), names)
+        options["baselines"] = baselines = _baselines(_split(baseline), names)
+        _redact_labels(read, [*names, *filter(None, [by])], baselines)
         options |= {"response": response, "factors": names, "block": block, "by": by}
         options["higher_is_better"] = higher_is_better
         if not higher_is_better and _RATE.search(response):
@@ -169,6 +173,24 @@ def effects(
     presentation.print(result)
     if not presentation.passes(result):
         raise typer.Exit(1)
+
+
+def _redact_labels(read: "Table", columns: list[str], baselines: dict[str, object]) -> None:
+    """Redact a table's levels in place, since they may be whole command lines, as hyperfine's are."""
+    levels = {name: map(str, read.frame[name].unique()) for name in columns}
+    labels = {name: list(filter(_MAY_HOLD_SECRET.search, column)) for name, column in levels.items()}
+    if not any(labels.values()):
+        return
+    from factorbench.store.redaction import Redactor
+
+    # A column's name says too little here, since a table may well compare kinds of `password` or of `auth`.
+    redactor = Redactor({})
+    redactor.learn_design([], {"": [label for column in labels.values() for label in column]})
+    for name, column in labels.items():
+        if changed := {label: redactor.level(label) for label in column if redactor.level(label) != label}:
+            read.frame[name] = read.frame[name].replace(changed)
+    baselines.update({name: redactor.level(str(level)) for name, level in baselines.items()})
+    read.warnings[:] = map(redactor.message, read.warnings)
 
 
 def _split(lists: list[str] | None) -> list[str]:

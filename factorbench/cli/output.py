@@ -1,15 +1,18 @@
 """Prints results to standard output, and everything else to standard error."""
 
+import contextlib
 import io
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_MAX_DESIGN_BYTES = 1 << 20
 
 
 class _UnfailingStream(io.FileIO):
@@ -36,6 +39,50 @@ def protect_streams() -> None:
             outlet = io.BufferedWriter(_UnfailingStream(stream.fileno(), "w", closefd=False))
             by_line = stream.line_buffering or stream.write_through
             setattr(sys, name, io.TextIOWrapper(outlet, stream.encoding, "replace", line_buffering=by_line))
+
+
+class _RedactingStream:
+    """Standard error without secrets, whoever writes to it: our own messages, typer's, a warning or a traceback."""
+
+    def __init__(self, stream: TextIO, arguments: Sequence[str]) -> None:
+        self._stream, self._arguments = stream, arguments
+        self._redact: Callable[[str], str] | None = None
+
+    def write(self, text: str) -> int:
+        if not text.strip():
+            return self._stream.write(text)
+        if self._redact is None:
+            # The rules are loaded only now, since most commands write nothing here. Loading them may itself write a
+            # warning or fail, and that must still be shown.
+            self._redact = str
+            with contextlib.suppress(ImportError):
+                self._redact = _redaction_for(self._arguments)
+        self._stream.write(self._redact(text))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _redaction_for(arguments: Sequence[str]) -> Callable[[str], str]:
+    from factorbench.store.redaction import Redactor
+
+    redactor = Redactor(os.environ)
+    redactor.learn_arguments(arguments)
+    # An error may quote a value from a design that could not be parsed, so the file is searched as plain text.
+    for path in map(Path, arguments):
+        with contextlib.suppress(OSError, ValueError):
+            if path.suffix.lower() in (".yaml", ".yml") and path.is_file() and path.stat().st_size < _MAX_DESIGN_BYTES:
+                redactor.learn_file(path)
+    return redactor.message
+
+
+def redact_errors(arguments: Sequence[str]) -> None:
+    """Keep the secrets of the environment and of this command line out of standard error from now on."""
+    sys.stderr = cast(TextIO, _RedactingStream(sys.stderr, arguments))
 
 
 def lost_results() -> str | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -35,9 +36,13 @@ def checked_choices(schedule: str | None, platform: str | None, until: str | Non
     )
 
 
-def cell_name(entry: "Entry", run_plan: "Plan") -> str:
+def _listed(levels: Mapping[str, str], shown: Callable[[str], str]) -> str:
+    return ", ".join(f"{name}={shown(level)}" for name, level in levels.items())
+
+
+def _cell_name(entry: "Entry", run_plan: "Plan", shown: Callable[[str], str]) -> str:
     names = dict.fromkeys([*run_plan.design.factors, *(["interconnect"] if entry.cell.link else [])])
-    levels = ", ".join(f"{name}={entry.cell.levels[name]}" for name in names)
+    levels = _listed({name: entry.cell.levels[name] for name in names}, shown)
     return f"{levels} (twin)" if entry.role == "twin" else levels or "as fixed"
 
 
@@ -63,18 +68,22 @@ def plan(
     from factorbench.design import parse, warnings
     from factorbench.design.plan import for_host
     from factorbench.hardware.host import this_host
+    from factorbench.store.redaction import Redactor, holds_own_text
 
     schedule, platform = checked_choices(schedule, platform, until)
     run_plan = for_host(parse.read(design).overriding(blocks, schedule, until), platform, this_host())
     resolved, order = run_plan.design, list(run_plan.blocks())
     trials = sum(len(group.entries) for block in order for group in block)
     cautions = [*warnings.about(run_plan, os.environ), *warnings.about_size(run_plan)]
-    output.warn(cautions)
+    redactor = Redactor.of_design(resolved, os.environ) if holds_own_text(resolved) else None
+    shown, sentence = (redactor.level, redactor.message) if redactor else (str, str)
+    output.warn(map(sentence, cautions))
     if as_json:
-        return output.print_json(_as_json(run_plan, trials) | {"warnings": cautions})
+        described = _as_json(run_plan, trials) | {"warnings": cautions}
+        return output.print_json(redactor.tree(described) if redactor else described)
 
     for note in run_plan.notes:
-        print(note)
+        print(sentence(note))
     check_blocks = len(order) - resolved.blocks
     checks = f" and {check_blocks} solo as a check" if check_blocks > 0 else ""
     expected = {group: run_plan.expected_schedule(group) for group in run_plan.groups}
@@ -89,14 +98,14 @@ def plan(
     for group, (name, reason) in expected.items():
         if reason:
             print(f"{group} runs solo: {reason}." if name == "solo" else f"{group} takes turns, {reason}.")
-    print("Fixed: " + ", ".join(map("=".join, resolved.fixed.items())))
+    print("Fixed: " + _listed(resolved.fixed, shown))
     for gpu in run_plan.gpus:
         print(f"GPU {gpu.index}: {gpu.name} ({gpu.uuid})")
     if run_plan.entries:
         rows = [
             (
                 entry.workload,
-                cell_name(entry, run_plan),
+                _cell_name(entry, run_plan, shown),
                 entry.role,
                 _devices_and_batch(entry, run_plan),
                 "its own" if entry.cell.definition.command else entry.cell.threads,
@@ -108,7 +117,7 @@ def plan(
             (
                 f"{group.block} (solo)" if group.check else str(group.block),
                 group.name,
-                "; ".join(cell_name(entry, run_plan) for entry in group.entries),
+                "; ".join(_cell_name(entry, run_plan, shown) for entry in group.entries),
             )
             for block in order[:_BLOCKS_SHOWN]
             for group in block
@@ -118,9 +127,7 @@ def plan(
             title += f" of the first {_BLOCKS_SHOWN} blocks (--json gives all)"
         output.print_table(title, ("Block", "Group", "Arms"), steps)
     if run_plan.skipped:
-        lost = [
-            (cell.workload, ", ".join(map("=".join, cell.levels.items())), cell.reason) for cell in run_plan.skipped
-        ]
+        lost = [(cell.workload, _listed(cell.levels, shown), sentence(cell.reason)) for cell in run_plan.skipped]
         output.print_table("Cannot run here", ("Workload", "Levels", "Reason"), lost)
     return None
 

@@ -27,14 +27,15 @@ def predict(
     from factorbench.analysis.predicting import predictions, steps
     from factorbench.design import values
     from factorbench.links.named import NAMED
-    from factorbench.store.reader import Run, damage_of, record_of
+    from factorbench.store import shown
+    from factorbench.store.reader import damage_of, record_of
 
     counts = [
         read_option("--devices", text, lambda text: values.whole(text, 1, 100_000))
         for text in _split(devices or [",".join(map(str, predictions.DEVICES))])
     ]
     links = _split(link) if link else list(NAMED)
-    loaded = Run(run)
+    loaded = shown.open_run(run)
     tables = {
         "predictions": predictions.predict(loaded, counts, links),
         "slowest_links": predictions.slowest_links(loaded, counts),
