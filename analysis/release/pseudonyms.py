@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from factorbench.analysis.release.folders import Folders
 from factorbench.store.reader import Run, attempts_of, record_of
 
 _SHAPES = {
@@ -46,7 +47,8 @@ class Pseudonyms:
                 .ravel(),
             )
         }
-        self.kept = sorted(words & set().union(*names.values()))
+        self._folders = Folders(runs, set(map(str, words)))
+        self.kept = sorted({*(words & set().union(*names.values())), *self._folders.kept})
         shapes = dict(_SHAPES)
         if len(home := str(Path.home())) > 1:
             shapes["home"] += rf"|{re.escape(home)}(?![\w-])"
@@ -59,12 +61,13 @@ class Pseudonyms:
         self._given: dict[str, dict[str, int]] = {}
 
     def text(self, text: str) -> str:
-        return self._pattern.sub(self._pseudonym, text)
+        return self._pattern.sub(self._pseudonym, self._folders.text(text))
 
     def tree(self, value: Any, key: str = "") -> Any:
         """Replace the names in a JSON value's strings, and in those of its keys that are paths."""
         if key in _VERSIONS or key.startswith("software."):
-            return value
+            # A project that is installed is among the packages.
+            return {self._folders.name(name): item for name, item in value.items()} if key == "versions" else value
         if isinstance(value, dict):
             return {self.text(name) if "/" in name else name: self.tree(item, name) for name, item in value.items()}
         if isinstance(value, list):

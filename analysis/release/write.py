@@ -19,9 +19,9 @@ from factorbench.analysis.release.pseudonyms import Pseudonyms
 from factorbench.analysis.release.statements import Statements
 from factorbench.analysis.report import exports
 from factorbench.errors import BadInput
-from factorbench.store import folder
-from factorbench.store.reader import Run, damage_of, record_of
-from factorbench.store.records import DESIGN_FILE, RUN_FILE, TABLES, TRIALS_FILE, RunRecord
+from factorbench.store import evidence, folder
+from factorbench.store.reader import Run, attempts_of, damage_of, record_of
+from factorbench.store.records import DESIGN_FILE, GROUPS, RUN_FILE, TABLES, TRIALS_FILE, RunRecord
 from factorbench.store.redaction import Redactor
 
 _MAX_NAMED = 20
@@ -35,9 +35,8 @@ def write(paths: Sequence[Path], out: Path, anonymize: bool, authors: Sequence[s
     if damaged := [f"{run.path}: {damage}" for run in sources for damage in damage_of(run)]:
         raise BadInput("\n".join([*damaged, "Resume the run and move the damaged group away, before releasing it."]))
     names = Pseudonyms(sources) if anonymize else None
-    warnings = (
-        [f"{name!r} is a host or user and also a word of the data, so it stays" for name in names.kept] if names else []
-    )
+    kept = names.kept if names else []
+    warnings = [f"{name!r} is a host, user or project and also a word of the data, so it stays" for name in kept]
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".release-") as temporary:
@@ -51,6 +50,7 @@ def write(paths: Sequence[Path], out: Path, anonymize: bool, authors: Sequence[s
                 _refuse_secrets(copy.redactor, copy.sources)
                 warnings += copy.warnings
                 runs[name] = Run(root / "runs" / name)
+                _refuse_changed_evidence(source, runs[name])
             first_line = _describe(root, runs, authors)
             derived = [path for path in (*root.glob("*"), *root.glob("tables/*")) if path.is_file()]
             _refuse_secrets(Redactor(os.environ), {path: out / path.relative_to(root) for path in derived})
@@ -73,6 +73,25 @@ def _refuse_secrets(redactor: Redactor, shown_as: Mapping[Path, Path]) -> None:
         raise BadInput(
             f"nothing was released, since these lines hold what looks like a secret and cannot be redacted:{listed}"
             f"{rest}\nA name, a path or a file that is not UTF-8 text is never rewritten. Remove the secret there."
+        )
+
+
+def _refuse_changed_evidence(original: Run, released: Run) -> None:
+    """Refuse a release that would not verify, since a design's pattern matches a name or a secret that is replaced."""
+    if not any(workload.command and workload.command.evidence for workload in original.design.workloads):
+        return
+
+    def statuses(run: Run) -> list[dict[str, str]]:
+        return [
+            {name: derived.status for name, derived in evidence.derive(trial, run.path / GROUPS / trial.trial).items()}
+            for attempt in attempts_of(run)
+            for trial in attempt.trials
+        ]
+
+    if statuses(original) != statuses(released):
+        raise BadInput(
+            f"{original.path}: nothing was released, since a pattern under `evidence` matches a path, a name or a "
+            "secret that the release replaces, and the copy would not verify. Use a pattern that does not depend on it."
         )
 
 

@@ -14,7 +14,7 @@ _MAX_FAULTS = 20
 def release(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    anonymize: Annotated[bool, typer.Option("--anonymize", help="Give hosts, users and addresses pseudonyms.")] = False,
+    anonymize: Annotated[bool, typer.Option("--anonymize", help="Give hosts, users and folders pseudonyms.")] = False,
     author: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For CITATION.cff; may be repeated.")] = None,
 ) -> None:
     """Write raw data, tidy tables, a data package and checksums, for peer review."""
