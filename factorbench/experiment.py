@@ -17,6 +17,7 @@ from factorbench.errors import BadInput, RunFailed, read_option
 from factorbench.hardware.host import this_host
 from factorbench.store import writer
 from factorbench.store.records import RUN_FILE
+from factorbench.store.redaction import Redactor
 
 if TYPE_CHECKING:
     from factorbench.store.reader import Run
@@ -160,6 +161,10 @@ def telling_how_to_resume(request: Request) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         progress.say(f"Interrupted.{resume.advice(request.path)}")
+        raise
+    except (BadInput, RunFailed) as error:
+        for design in request.file.forms.values():
+            error.args = (Redactor.of_design(design, os.environ).message(str(error)),)
         raise
 
 

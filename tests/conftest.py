@@ -9,7 +9,7 @@ import hypothesis
 import pynvml
 import pytest
 
-pytest_plugins = ["tests.framework_guard"]
+pytest_plugins = ["tests.framework_guard", "tests.protected"]
 DOUBLES = Path(__file__).parent / "doubles"
 
 # The tests' tensors are tiny, and a second thread only spins beside the ranks.

@@ -102,7 +102,9 @@ time.sleep(99)
 def test_a_daemon_does_not_outlive_a_killed_supervisor(tmp_path, how):
     (tmp_path / "kill.py").write_text(KILLS_ITS_SUPERVISOR)
     line = [sys.executable, "-S", str(tmp_path / "kill.py"), str(tmp_path / "pid"), *how.split()]
-    run = support.run(f"workloads: {json.dumps([{'name': 'a', 'command': line}])}\n{CPU}", tmp_path / "run")
+    run = support.run(
+        f"workloads: {json.dumps([{'name': 'a', 'command': line}])}\n{CPU}", tmp_path / "run", writable=tmp_path
+    )
     assert run.trials.error.tolist() == ["the command was ended by signal 9"]
     daemon = int((tmp_path / "pid").read_text())
     living = [process.pid for process in psutil.process_iter(["status"]) if process.info["status"] != "zombie"]

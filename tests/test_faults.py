@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -103,6 +104,7 @@ class Study:
                 for process in sorted(descendants, key=lambda process: process.pid)
                 if process.pid not in parents
                 and process.cmdline()
+                and not re.search("janitor|keeper", " ".join(process.cmdline()))
                 and not ("forking" in process.cmdline() and process.ppid() == self.conductor.pid)
             ]
         except psutil.NoSuchProcess:

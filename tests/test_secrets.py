@@ -134,18 +134,33 @@ def test_a_secret_that_cannot_be_redacted_stops_the_release_with_its_file_and_li
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
-def test_an_interrupted_trial_leaves_no_secret_in_its_log(tmp_path, monkeypatch):
+def test_no_secret_is_in_the_run_folder_while_a_trial_runs_or_after_an_interrupt(tmp_path, monkeypatch):
     def interrupt_once_printed(arm: Arm, meanwhile):
         support.until(lambda: "done" in arm.log(0).read_text())
+        raw_logs.append(arm.log(0))
+        assert files_with_the_secret() == []
         raise KeyboardInterrupt
 
+    def files_with_the_secret():
+        return [path for path in tmp_path.rglob("*") if path.is_file() and HUB.encode() in path.read_bytes()]
+
+    raw_logs = []
     monkeypatch.setenv("HF_TOKEN", HUB)
     monkeypatch.setattr(CommandArm, "wait_ready", interrupt_once_printed)
     with pytest.raises(KeyboardInterrupt):
         support.run(
             "workloads: [{name: a, command: [sh, -c, 'echo $HF_TOKEN done; sleep 99']}]\n" + CPU, tmp_path / "run"
         )
-    assert next(tmp_path.glob("run/groups/*.partial/1/output.log")).read_text() == "[secret] done\n"
+    assert (files_with_the_secret(), raw_logs[0].exists()) == ([], False)
+
+
+def test_a_secret_has_the_same_number_in_the_design_and_in_each_log(tmp_path):
+    keys = [f"hf_{letter * 17}{'x7Q' * 6}"[:37] for letter in "abc"]
+    design = f"workloads: [{{name: a, command: [echo, --token, '{{key}}']}}]\nfactors: {{key: [{', '.join(keys)}]}}\n"
+    trials = support.run(design + CPU, tmp_path, blocks=3).trials
+    logs = [(tmp_path / "groups" / trial / "output.log").read_text() for trial in trials.trial]
+    assert logs == [f"--token {key}\n" for key in trials.key]
+    assert set(trials.key) == {"REDACTED-1", "REDACTED-2", "REDACTED-3"}
 
 
 def test_a_failed_trials_last_lines_do_not_begin_with_half_of_a_secret(tmp_path, monkeypatch):

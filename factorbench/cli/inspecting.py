@@ -82,7 +82,7 @@ def doctor(
 ) -> None:
     """Show this host's snapshot, and what would spoil an experiment. Needs no root and changes nothing."""
     from factorbench.analysis.estimating import intervals
-    from factorbench.conductor.launching import environment
+    from factorbench.conductor.launching import environment, protections
     from factorbench.conductor.preparing import probing
     from factorbench.hardware import checkup, snapshot
     from factorbench.hardware.host import this_host
@@ -96,12 +96,14 @@ def doctor(
         mean, low, high = intervals.geometric_mean(rates)
         probes.append({"part": part, "mean": mean, "low": low, "high": high, "launches": rates})
     concerns = checkup.concerns(facts)
+    protection, about_protection = protections.describe(os.getcwd())
     document = {
         "snapshot_format": snapshot.SNAPSHOT_FORMAT,
         "host": host.name,
         "facts": facts,
         "concerns": concerns,
         "probes": probes,
+        "protection": protection,
     }
     if out is not None:
         _write_new(out, json.dumps(document, indent=2) + "\n")
@@ -116,6 +118,7 @@ def doctor(
         without=["launches"],
     )
     _print_rows("Concerns", concerns)
+    print(f"\nProtection of files: {protection}. {about_protection}")
     unreadable = sum(value is None for value in facts.values())
     return print(f"\n{len(concerns) or 'No'} concerns. {unreadable} facts were unreadable, and so are not checked.")
 

@@ -64,6 +64,7 @@ class Guard:
         self.rules, self.journal = rules, Journal(rules.journal)
         self.let_through = rules.let_through
         self._scratch = os.open(rules.scratch, os.O_RDONLY)
+        self._emptied: set[str] = set()
 
     def close(self) -> None:
         self.journal.close()
@@ -77,6 +78,17 @@ class Guard:
         if "__pycache__" not in path:
             self.journal.note(Event(kind, path))
         return OSError(errno.EACCES, "refused")
+
+    def keeps_writable_folder(self, action: Action, path: str) -> bool:
+        """Return whether a call removes a writable folder or makes it anew. It must stay, to remain writable."""
+        if path in self.rules.writable and os.path.isdir(path):
+            if action == "remove" and not os.listdir(path):
+                self._emptied.add(path)
+                return True
+            if action == "create" and path in self._emptied:
+                self._emptied.remove(path)
+                return True
+        return False
 
     def check_caches(self, action: Action, path: str) -> None:
         """Stop a launch that needs a cache that does not exist yet, or that would destroy an earlier download."""

@@ -53,12 +53,19 @@ class MirrorGuard(guard.Guard):
         return top if is_inside(top, self.root) else os.devnull
 
     def answer(self, call: Call) -> int | None:
-        if call.action in ("list", "clear"):
+        if call.action == "list":
             self._before_listing(call)
             return None
         path = self._walk(call.path, call.action, call.follows_link)
         if call.action == "enter":
             return None
+        if (real := path.removeprefix(self.root)) in self.rules.writable and not os.path.lexists(path):
+            # The program has removed the link to a writable path, and a new file of that name would be private.
+            if call.action in ("create", "write", "overwrite"):
+                self._mirror.link(real, path)
+                return 0 if os.path.isdir(real) else None
+        elif (path == real or call.action == "create") and self.keeps_writable_folder(call.action, real):
+            return 0
         self._prepare(call.action, path, call.is_relative)
         if not call.target:
             return None
@@ -106,11 +113,7 @@ class MirrorGuard(guard.Guard):
 
     def _before_listing(self, call: Call) -> None:
         """Unfold a folder's folders, since a program that walks a tree does not follow links."""
-        if call.action == "clear":
-            real = real_path_of(call.path.rstrip("/")) if is_inside(call.path, self.root) else None
-            if real and self._mirror.may_unfold(real):
-                raise self.refuse(real, "make_folders")
-        elif self._partly_unfolded and (folder := os.path.realpath(call.path)) in self._partly_unfolded:
+        if self._partly_unfolded and (folder := os.path.realpath(call.path)) in self._partly_unfolded:
             self._partly_unfolded.remove(folder)
             for entry in list(os.scandir(folder)):
                 if (real := real_path_of(entry.path)) and self._mirror.may_unfold(real):

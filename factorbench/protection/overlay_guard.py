@@ -21,21 +21,14 @@ class OverlayGuard(guard.Guard):
         builder.build()
         self._places = builder.places
         self._made = {path: self._identity(path) for path in builder.made}
-        self._emptied: set[str] = set()
-        """The writable folders that the program has removed. They are mounts, and so they stay."""
 
     def answer(self, call: Call) -> int | None:
         if call.path.startswith(f"{SHARED_MEMORY}/") and call.action in ("create", "remove"):
             # A data loader does this for every batch.
             return None
         path = _resolved(call.path, call.follows_link)
-        if path in self.rules.writable and os.path.isdir(path):
-            if call.action == "remove" and not os.listdir(path):
-                self._emptied.add(path)
-                return 0
-            if call.action == "create" and path in self._emptied:
-                self._emptied.remove(path)
-                return 0
+        if self.keeps_writable_folder(call.action, path):
+            return 0
         if not call.target:
             self._prepare(call.action, path)
             return None

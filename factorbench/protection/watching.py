@@ -17,10 +17,8 @@ from typing import Literal, NamedTuple
 
 from factorbench.protection import kernel
 
-Action = Literal[
-    "write", "overwrite", "attributes", "create", "remove", "rename", "replace", "link", "enter", "list", "clear"
-]
-"""What happens to a path. `replace` is for the new name of a `rename`, and `clear` begins `shutil.rmtree`."""
+Action = Literal["write", "overwrite", "attributes", "create", "remove", "rename", "replace", "link", "enter", "list"]
+"""What happens to a path. `replace` is for the new name of a `rename`."""
 
 
 class Call(NamedTuple):
@@ -101,7 +99,7 @@ def _filter(with_listings: bool) -> bytes:
         return struct.pack("HBBI", code, skip_if_true, skip_if_false, value)
 
     allow, hold = step(_RETURN, _ALLOW), step(_RETURN, _HOLD)
-    open_flags = _CHANGING_FLAGS | (os.O_DIRECTORY | os.O_NONBLOCK if with_listings else 0)
+    open_flags = _CHANGING_FLAGS | (os.O_DIRECTORY if with_listings else 0)
     steps = [step(_LOAD, 4), step(_IF_EQUAL, _ARCHITECTURE, 1), allow, step(_LOAD, 0)]
     for number, (action, arguments) in _BY_NUMBER.items():
         if "o" in arguments:
@@ -215,8 +213,7 @@ def _opening(flags: int) -> Action | None:
         return "create"
     if flags & _CHANGING_FLAGS:
         return "overwrite" if flags & os.O_TRUNC else "write"
-    # `shutil.rmtree` opens a folder with only the second of these flags.
-    return "list" if flags & os.O_DIRECTORY else "clear" if flags & os.O_NONBLOCK else None
+    return "list" if flags & os.O_DIRECTORY else None
 
 
 def _own_to(pid: int, path: str) -> str:

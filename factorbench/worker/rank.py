@@ -18,6 +18,7 @@ from factorbench.protection import entering
 from factorbench.protocol import (
     LIMITED_LINK,
     SOCKET_NAME,
+    TRACKERS_VARIABLE,
     CannotCapture,
     Channel,
     Evaluated,
@@ -35,6 +36,7 @@ from factorbench.protocol import (
 )
 from factorbench.worker import building, loop, system
 from factorbench.worker.background import Background
+from factorbench.worker.hook.startup import _factorbench_trackers as trackers
 from factorbench.worker.pauses import TurnTaker
 
 
@@ -73,6 +75,9 @@ def _serve(job: Job, channel: Channel) -> None:
         system.die_with(parent)
     os.environ.update(job.variables)
     tempfile.tempdir = None
+    if TRACKERS_VARIABLE in job.variables:
+        trackers.set_variables(job.variables[TRACKERS_VARIABLE])
+        trackers.install(job.variables[TRACKERS_VARIABLE])
     system.pin(job.cores)
     stepper: loop.Stepper = building.import_backend(job.framework).start(job)
     # A full collection walks the framework's million long-lived objects, and would land in one arm's turn.

@@ -20,8 +20,9 @@ from typing import Any, NoReturn
 import psutil
 
 from factorbench.protection import entering
-from factorbench.protocol import EXIT_FILE
+from factorbench.protocol import EXIT_FILE, TRACKERS_VARIABLE
 from factorbench.worker import system
+from factorbench.worker.hook.startup import _factorbench_trackers as trackers
 from factorbench.worker.limited_log import LimitedLog
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -87,6 +88,7 @@ def _supervise(request: dict[str, Any]) -> NoReturn:
     _adopt_orphans()
     Path(request["pid_file"]).write_text(str(os.getpid()))
     system.pin(request["cores"])
+    trackers.set_variables(request["variables"][TRACKERS_VARIABLE])
     signal.signal(signal.SIGTERM, stop)
     begun = time.perf_counter()
     try:

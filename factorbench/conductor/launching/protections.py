@@ -60,6 +60,22 @@ def find(kind: str, folder: str, beside: str | None) -> Protection:
     )
 
 
+def describe(folder: str) -> tuple[str, str]:
+    """Return the kind of protection that a script in this folder would get, and what that means for it."""
+    try:
+        protection = find("auto", folder, None)
+    except RunFailed as error:
+        return "none", f"T{str(error)[1:]}"
+    meaning = (
+        "Whatever a script writes, at any path, is private to its launch."
+        if protection.kind == "overlay"
+        else "A script's writes to its working, home and temporary folders are private, and others are refused."
+    )
+    if not protection.is_watched:
+        meaning += " Without seccomp, a script may be unable to rename a folder, and can delete a cached download."
+    return protection.kind, meaning
+
+
 def _scratch_parents(folder: str, beside: str | None) -> list[str]:
     """Return the folders that may hold the scratch folders: first those on the disk of `folder`, and last in memory."""
     if chosen := os.environ.get(SCRATCH_VARIABLE):

@@ -18,8 +18,11 @@ from factorbench.protection.rules import Event, Preparation, holder, is_inside
 from factorbench.store.records import PrivateFiles, Trial, TurnRow
 
 _MAX_RESTARTS, _MAX_PATHS = 8, 20
-_TOLERATED_SHARE, _TOLERATED_SECONDS = 0.005, 0.002
-"""The time that copying may take within a trial's timed part. The larger of the two counts."""
+_NEGLIGIBLE, _TOLERABLE = (0.005, 0.002), (0.01, 0.02)
+"""The time of copies in a trial's timed part that causes no new launch, and that which is borne if none would help.
+
+Each is a share of the timed part or a number of seconds, whichever is larger.
+"""
 _NO_SPACE = re.compile(r"No space left on device|Disk quota exceeded")
 _OF_LIBRARIES = re.compile(r"/(__pycache__|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*|\.triton|\.nv)(/|$)")
 
@@ -94,16 +97,16 @@ class FileRules:
         trial.files = _summary(reports, events, folder)
         if cause := _lack_of_space(reports, events, folder, output or ""):
             return cause
-        needs = {(cast(Preparation, kind), path) for kind, path, *_ in events if kind in get_args(Preparation)}
-        timed = _timed_copies(events, turns) if output is None else []
-        needs |= self._before_the_clock(timed, trial)
+        asked = {(cast(Preparation, kind), path) for kind, path, *_ in events if kind in get_args(Preparation)}
+        turns = turns if output is None else []
+        needs = asked | self._before_the_clock(_timed_copies(events, turns, *_NEGLIGIBLE), trial)
         known, restarts = self._preparations[trial.cell.workload], (trial.block, trial.group)
         if not needs <= known and self._restarts[restarts] < _MAX_RESTARTS:
             known |= needs
             self._restarts[restarts] += 1
             raise MustStartAgain
-        if timed or not needs <= known:
-            path = _shown(timed[0].path if timed else min(needs - known)[1], folder)
+        if (timed := _timed_copies(events, turns, *_TOLERABLE)) or not asked <= known:
+            path = _shown(timed[0].path if timed else min(asked - known)[1], folder)
             return (
                 f"it keeps changing or moving files such as {path}, and making private copies of them would be timed "
                 "as training; open them for reading only, or let the changes through with --writable"
@@ -128,12 +131,12 @@ class FileRules:
         return needs
 
 
-def _timed_copies(events: Sequence[Event], turns: Sequence[TurnRow]) -> list[Event]:
-    """Return the copies that were made during the timed turns, if they took enough time to matter."""
+def _timed_copies(events: Sequence[Event], turns: Sequence[TurnRow], share: float, seconds: float) -> list[Event]:
+    """Return the copies that were made during the timed turns, if they took more than both that share and that time."""
     if not turns:
         return []
     copies = [event for event in events if event.seconds and event.started + event.seconds > turns[0].started]
-    tolerated = max(_TOLERATED_SECONDS, _TOLERATED_SHARE * sum(turn.seconds for turn in turns))
+    tolerated = max(seconds, share * sum(turn.seconds for turn in turns))
     return copies if sum(event.seconds for event in copies) > tolerated else []
 
 

@@ -41,6 +41,14 @@ def variables(folder: str) -> dict[str, str]:
     }
 
 
+def set_variables(folder: str) -> None:
+    """Create `folder`, and set `variables` for this process and its children. A tracker that is off stays off."""
+    os.makedirs(folder, exist_ok=True)
+    for name, value in variables(folder).items():
+        if os.environ.get(name) not in ("disabled", "debug"):
+            os.environ[name] = value
+
+
 def install(folder: str) -> None:
     """Patch each tracker when it is imported, so that it logs to `folder` whatever the script asks for."""
     finder = _Finder(folder)

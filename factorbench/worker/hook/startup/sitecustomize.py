@@ -1,8 +1,9 @@
 """Runs at the start of every Python process of a user's command, because this folder is on its PYTHONPATH.
 
-It notes which interpreter runs, and loads the hook once the program builds a torch optimizer. Under `revision` it also
-sends imports from the user's checkout to the revision's worktree. The process may be a launcher, a loader's worker or
-an old Python, so this file imports next to nothing and repeats the few names that it shares with `protocol.py`.
+It notes which interpreter runs, keeps trackers offline, and loads the hook once the program builds a torch optimizer.
+Under `revision` it also sends imports from the user's checkout to the revision's worktree. The process may be a
+launcher, a loader's worker or an old Python, so this file imports next to nothing and repeats the few names that it
+shares with `protocol.py`.
 """
 
 from __future__ import annotations
@@ -21,7 +22,6 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _EVENTS = os.environ.get("_FACTORBENCH_EVENTS")
 _CHECKOUT, _WORKTREE = os.environ.get("_FACTORBENCH_CHECKOUT"), os.environ.get("_FACTORBENCH_WORKTREE", "")
 _MIRROR = os.environ.get("_FACTORBENCH_MIRROR", "")
-_OPTIMIZER_MODULE = "torch.optim.optimizer"
 _told: set[tuple[str, str]] = set()
 
 
@@ -86,20 +86,20 @@ class _Finder:
     """Watches imports. It lets the other finders do the search."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _OPTIMIZER_MODULE and (path is not None or not _CHECKOUT):
+        if name not in _AFTER_IMPORT and (path is not None or not _CHECKOUT):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         found = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         if (spec := next(filter(None, found), None)) is None:
             return None
-        if name != _OPTIMIZER_MODULE:
+        if name not in _AFTER_IMPORT:
             return _from_revision(name, spec)
         loader: Any = spec.loader
         execute = loader.exec_module
 
         def execute_and_watch(module: ModuleType) -> None:
             execute(module)
-            _wait_for_an_optimizer(module)
+            _AFTER_IMPORT[name](module)
 
         loader.exec_module = execute_and_watch
         return spec
@@ -152,6 +152,28 @@ def _install_hook() -> None:
         sys.modules.update(programs_own)
 
 
+def _let_rmtree_into_the_mirror(shutil: Any) -> None:
+    """Make `shutil.rmtree` accept a large or a writable folder, which a mirror of the files holds as a link."""
+    from functools import wraps
+
+    original = shutil.rmtree
+
+    @wraps(original)
+    def rmtree(path: Any, *arguments: object, **options: object) -> object:
+        if not options.get("dir_fd") and os.path.islink(path) and os.fsdecode(os.readlink(path)).startswith("/./"):
+            # To change a folder's times is to ask for a private one. A writable folder stays a link.
+            os.utime(path)
+            path = os.path.realpath(path)
+        return original(path, *arguments, **options)
+
+    shutil.rmtree = rmtree
+
+
+_AFTER_IMPORT: dict[str, Callable[[Any], None]] = {"torch.optim.optimizer": _wait_for_an_optimizer}
+if _MIRROR:
+    _AFTER_IMPORT["shutil"] = _let_rmtree_into_the_mirror
+
+
 def _run_users_sitecustomize() -> None:
     """Import the `sitecustomize` that this file hides, if there is one."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
@@ -174,8 +196,10 @@ def _start() -> None:
         elif _is_inside(_real(_script()), _WORKTREE):
             _tell("from_revision")
     sys.meta_path.insert(0, _Finder())
-    if _OPTIMIZER_MODULE in sys.modules:
-        _wait_for_an_optimizer(sys.modules[_OPTIMIZER_MODULE])
+    if folder := os.environ.get("_FACTORBENCH_TRACKERS"):
+        __import__("_factorbench_trackers").install(folder)
+    for name in _AFTER_IMPORT.keys() & sys.modules.keys():
+        _AFTER_IMPORT[name](sys.modules[name])
 
 
 if __name__ == "sitecustomize":
