@@ -180,7 +180,7 @@ def test_files_of_a_shared_group_can_be_changed(project):
 def test_sockets_and_shared_memory_work_and_leave_nothing(project, tmp_path):
     name = f"/dev/shm/test-{os.getpid()}"
     code = (
-        "import mmap, os, socket; s = socket.socket(socket.AF_UNIX); s.connect('../socket'); print(s.recv(9).decode())\n"
+        "import mmap, os, socket; s = socket.socket(1); s.connect('../socket'); print(s.recv(9).decode())\n"
         f"file = open('{name}', 'x+b'); file.truncate(1); shared = mmap.mmap(file.fileno(), 1)\n"
         f"os.system('printf 7 1<> {name}'); print(shared[:].decode())"
     )
