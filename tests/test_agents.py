@@ -79,6 +79,21 @@ def test_a_command_runs_once_under_each_agent_and_is_not_given_the_secret(job, t
     assert (first[1:], second[1:]) == (["0", "2", "127.0.0.1", "None"], ["1", "2", "127.0.0.1", "None"])
 
 
+def test_the_nodes_of_an_arm_see_each_others_writes_and_the_real_files_stay(job, tmp_path, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    (project / "last.pt").write_text("real")
+    monkeypatch.chdir(project)
+    line = (
+        "[ $NODE_RANK = 0 ] && echo new > last.pt && touch saved; until [ -f saved ]; do sleep 0.01; done; cat last.pt"
+    )
+    design = f"workloads: [{{name: a, command: [sh, -c, '{line}']}}]\ntimeout: 60\n{ON_TWO_NODES}"
+    run = support.run(design, tmp_path / "run", launcher="slurm")
+    assert [log.read_text() for log in run.path.rglob("output*.log")] == ["new\n"] * 2
+    assert {path.name: path.read_text() for path in project.iterdir()} == {"last.pt": "real"}
+    assert attempts_of(run)[0].trials[0].files.thrown_away == ["last.pt", "saved"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bin", "project", "run"]
+
+
 def test_a_lost_agent_ends_the_run_in_plain_words_and_leaves_no_command(job, tmp_path):
     marker = str(tmp_path / "command")
 
@@ -89,7 +104,7 @@ def test_a_lost_agent_ends_the_run_in_plain_words_and_leaves_no_command(job, tmp
     design = python("import time; time.sleep(300)", marker) + ON_TWO_NODES
     with ThreadPoolExecutor(1) as pool:
         killing = pool.submit(kill_an_agent)
-        with pytest.raises(RunFailed, match=r"the agent on .* is lost .* the same command resumes"):
+        with pytest.raises(RunFailed, match=r"the agent on .* is lost .* The same command resumes"):
             support.run(design, tmp_path / "run", launcher="slurm")
         killing.result()
     until(lambda: not with_argument(marker))

@@ -228,3 +228,14 @@ def test_ctrl_c_on_the_login_host_cancels_the_job(cluster):
     psutil.Process(submitter.pid).children()[0].terminate()
     assert "the same command resumes" in finished(submitter, 130)[1]
     until(lambda: not cluster.call("squeue", "--noheader"))
+
+
+def test_a_submitted_comparison_changes_no_file_and_keeps_its_secret_off_the_disk(cluster):
+    token = "hf_" + "aB3dE6gH9" * 3 + "kL2mN5p"
+    Path("last.pt").write_text("real")
+    line = f"echo --token {token}; rm last.pt; touch kept/{{n}}; sleep 0.{{n}}"
+    options = "-L", "n", "1,2", "--blocks", "2", "--writable", "kept", "--launcher", "slurm", "--json"
+    out, _ = finished(cluster.start(sys.executable, "-m", "factorbench", "compare", line, *options))
+    assert json.loads(out)["effects"][0]["ratio"] > 1
+    assert (Path("last.pt").read_text(), sorted(os.listdir("kept"))) == ("real", ["1", "2"])
+    assert [path for path in Path().rglob("*") if path.is_file() and token.encode() in path.read_bytes()] == []
