@@ -7,25 +7,56 @@ from functools import partial
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from factorbench.workloads import resnet50
 from factorbench.workloads.contract import Setting, Training
 
 
+class FusedBatchNorm(keras.layers.BatchNormalization):  # type: ignore[misc]
+    """Batch norm as one operation, which cuDNN runs on 16-bit input, as it does for torch.
+
+    Keras's own layer converts to float32 and normalizes with elementwise operations. Unless XLA fuses those, ResNet-50
+    then keeps two and a half times as much for its backward pass.
+    """
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        is_training = bool(training and self.trainable)
+        outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
+            inputs,
+            *map(tf.convert_to_tensor, (self.gamma, self.beta, self.moving_mean, self.moving_variance)),
+            epsilon=self.epsilon,
+            is_training=is_training,
+            exponential_avg_factor=1 - self.momentum,
+        )
+        if is_training:
+            self.moving_mean.assign(mean)
+            self.moving_variance.assign(variance)
+        return outputs
+
+
+class EvenlyPaddedConv2D(keras.layers.Conv2D):  # type: ignore[misc]
+    """Pads both sides as torch does, where Keras's "same" pads a strided convolution on one side only.
+
+    A padding layer would do the same, but would write a copy of the input and keep it for the backward pass.
+    """
+
+    def convolution_op(self, inputs: Any, kernel: Any) -> Any:
+        sides = [self.kernel_size[0] // 2] * 2
+        return tf.nn.conv2d(inputs, tf.convert_to_tensor(kernel), self.strides, [[0, 0], sides, sides, [0, 0]])
+
+
 def _convolution(x: Any, filters: int, kernel: int, stride: int, name: str) -> Any:
-    # Keras's "same" pads a strided convolution on one side only, where torch pads both.
-    if stride > 1 and kernel > 1:
-        x = keras.layers.ZeroPadding2D(kernel // 2)(x)
-    x = keras.layers.Conv2D(
+    x = (EvenlyPaddedConv2D if stride > 1 and kernel > 1 else keras.layers.Conv2D)(
         filters,
         kernel,
         stride,
-        padding="same" if stride == 1 else "valid",
+        padding="same",
         use_bias=False,
         kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out", "untruncated_normal"),
         name=name,
     )(x)
-    return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=f"{name}_norm")(x)
+    return FusedBatchNorm(momentum=0.9, epsilon=1e-5, name=f"{name}_norm")(x)
 
 
 def _bottleneck(x: Any, inner: int, stride: int, name: str, project: bool) -> Any:
