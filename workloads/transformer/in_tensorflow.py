@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from factorbench.workloads import transformer
@@ -13,8 +14,24 @@ from factorbench.workloads.datasets.subwords import PAD
 from factorbench.workloads.transformer import DROPOUT, Shape
 
 
+class FusedLayerNorm(keras.layers.LayerNormalization):  # type: ignore[misc]
+    """Layer norm through the fused batch norm, to which each token is a channel, as Keras 2 computed it.
+
+    Keras 3's layer converts to float32, and normalizes with elementwise operations that each write a whole tensor.
+    """
+
+    def call(self, inputs: Any) -> Any:
+        channels = tf.reshape(inputs, (1, -1, inputs.shape[-1], 1))
+        tokens = ops.shape(channels)[1:2]
+        normed, _, _ = tf.compat.v1.nn.fused_batch_norm(
+            channels, tf.ones(tokens), tf.zeros(tokens), epsilon=self.epsilon, data_format="NCHW"
+        )
+        gamma, beta = (ops.cast(weight, inputs.dtype) for weight in (self.gamma, self.beta))
+        return tf.nn.bias_add(tf.reshape(normed, ops.shape(inputs)) * gamma, beta)
+
+
 def _norm() -> Any:
-    return keras.layers.LayerNormalization(epsilon=1e-5)
+    return FusedLayerNorm(epsilon=1e-5)
 
 
 class KerasAttention(keras.layers.Layer):  # type: ignore[misc]
@@ -69,7 +86,8 @@ class KerasTransformer(keras.Model):  # type: ignore[misc]
 
     def _embed(self, tokens: Any, training: bool) -> Any:
         places = ops.convert_to_tensor(self.positions, self.compute_dtype)[: ops.shape(tokens)[1]]
-        return self.dropout(ops.take(self.embedding, tokens, axis=0) * self.width**0.5 + places, training=training)
+        words = ops.cast(ops.take(self.embedding, tokens, axis=0), self.compute_dtype)
+        return self.dropout(words * self.width**0.5 + places, training=training)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         source, target = inputs
@@ -84,10 +102,15 @@ class KerasTransformer(keras.Model):  # type: ignore[misc]
 
 
 def _loss(logits: Any, labels: Any) -> Any:
-    logs, smoothing = ops.log_softmax(ops.cast(logits, "float32")), transformer.LABEL_SMOOTHING
-    right = ops.take_along_axis(logs, labels[..., None], axis=-1)[..., 0]
+    # The fused operation gives the gradient with the loss, and so writes half as many tensors of the logits' size.
+    vocabulary, smoothing = logits.shape[-1], transformer.LABEL_SMOOTHING
+    labels, spread = tf.reshape(labels, [-1]), smoothing / vocabulary
+    losses = tf.nn.softmax_cross_entropy_with_logits(
+        tf.one_hot(labels, vocabulary, 1 - smoothing + spread, spread),
+        ops.cast(tf.reshape(logits, (-1, vocabulary)), "float32"),
+    )
     counted = ops.cast(ops.not_equal(labels, PAD), "float32")
-    return -ops.sum(((1 - smoothing) * right + smoothing * ops.mean(logs, axis=-1)) * counted) / ops.sum(counted)
+    return ops.sum(losses * counted) / ops.sum(counted)
 
 
 def build(setting: Setting) -> Training:
