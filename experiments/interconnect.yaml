@@ -1,5 +1,6 @@
 # One machine and one change: NCCL's peer-to-peer transport (NVLink, where the GPUs have it) against staging through
 # host memory. On two or three GPUs it runs on those, and on one it emulates the links.
+# `batch: auto` halves each batch until it fits a small GPU, and multiplies it until a large one is busy.
 name: interconnect
 question: What does the path between devices do to training time?
 workloads: [resnet50:tensorflow, resnet50, transformer, ncf]

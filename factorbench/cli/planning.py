@@ -52,7 +52,7 @@ def _devices_and_batch(entry: "Entry", run_plan: "Plan") -> str:
         return str(cell.devices)
     devices = f"{cell.devices} emulated" if cell.link else str(cell.devices)
     if run_plan.design.finds_batch(cell.definition):
-        return f"{devices} × auto (a multiple of {cell.batch:,})"
+        return f"{devices} × auto (starting from {cell.batch:,})"
     return f"{devices} × {cell.batch:,}"
 
 

@@ -72,6 +72,8 @@ class Plan:
     groups: Mapping[str, tuple[Entry, ...]]
     """The cells in each block, by the name of their group."""
     skipped: tuple[Skipped, ...]
+    grows_batches: bool = True
+    """Whether `batch: auto` may enlarge a batch. In a smoke test it only makes the batch fit."""
 
     @property
     def entries(self) -> list[Entry]:
@@ -81,15 +83,15 @@ class Plan:
     def frameworks(self) -> list[str]:
         return sorted({entry.cell.framework.name for entry in self.entries if entry.cell.framework.backend})
 
-    def with_batches(self, multiples: Mapping[str, int]) -> "Plan":
+    def with_batches(self, multiples: Mapping[str, float]) -> "Plan":
         """Return the plan with each named workload's batch multiplied, in all of its cells and controls."""
 
         def multiplied(entry: Entry) -> Entry:
             if entry.workload not in multiples:
                 return entry
             cell, multiple = entry.cell, multiples[entry.workload]
-            levels = {**cell.levels, "batch": str(multiple * int(cell.levels["batch"]))}
-            return replace(entry, cell=replace(cell, batch=multiple * cell.batch, levels=levels))
+            levels = {**cell.levels, "batch": str(round(multiple * int(cell.levels["batch"])))}
+            return replace(entry, cell=replace(cell, batch=round(multiple * cell.batch), levels=levels))
 
         return replace(self, groups={name: tuple(map(multiplied, entries)) for name, entries in self.groups.items()})
 

@@ -52,19 +52,35 @@ class Roofs(BaseModel):
 class FoundBatch(BaseModel):
     """The result of `batch: auto` for one workload."""
 
-    multiple: int
+    multiple: int | float
+    """It is a fraction if the workload's own batch did not fit in memory."""
     batch: int
     """The level of `batch` in every cell: the workload's own batch times `multiple`."""
-    busy_shares: dict[int, float] = {}
+    busy_shares: dict[int | float, float] = {}
     """For each multiple that was tried and fit in memory, the lowest share of GPU busy time among the cells."""
     shortfall: str | None = None
     """The reason why the batch does not keep the GPU as busy as the search aims for."""
+    halved_because: str | None = None
+    """What did not fit in memory, if the batch is smaller than the workload's own."""
+    solo_because: str | None = None
+    """The reason why the batch was not halved further, although the arms do not fit in memory together."""
+    search_seconds: float = 0
 
     def describe(self, workload: str) -> str:
         share = self.busy_shares.get(self.multiple)
-        sentence = f"`batch: auto` chose {self.batch:,} for {workload}, {self.multiple}× its own batch"
-        sentence += "." if share is None else f", at which the GPU is {share:.0%} busy."
-        return f"{sentence} It falls short of 90%: {self.shortfall.rstrip('.')}." if self.shortfall else sentence
+        sentence = f"`batch: auto` chose {self.batch:,} for {workload}, "
+        sentence += (
+            f"down from its own batch of {round(self.batch / self.multiple):,}"
+            if self.multiple < 1
+            else f"{self.multiple}× its own batch"
+        )
+        sentences = [
+            sentence if share is None else f"{sentence}, at which the GPU is {share:.0%} busy",
+            self.halved_because and f"It halved the batch because {self.halved_because}",
+            self.solo_because and f"Its arms run one after another, because {self.solo_because}",
+            self.shortfall and f"It falls short of 90%: {self.shortfall}",
+        ]
+        return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
 
 
 class Preparation(BaseModel):
@@ -199,6 +215,8 @@ class Trial(BaseModel):
     log_tail: str | None = None
     cannot_capture: bool = False
     """Whether it failed because its step cannot be replayed as a CUDA graph."""
+    out_of_memory: bool = False
+    """Whether it failed for lack of memory."""
     setup_seconds: float | None = None
     first_steps_seconds: float | None = None
     """The time of the first two steps, which include compilation, autotuning and connecting the ranks."""

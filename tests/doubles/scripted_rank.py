@@ -52,6 +52,14 @@ def misbehave(script, job, channel):
         os.kill(os.getpid(), signal.SIGSEGV if fault == "segv" else signal.SIGSTOP)
 
 
+def fits_on_the_card(script, job):
+    """Claim this rank's memory in the folder `card`, and return whether the living ranks fit in `card_bytes`."""
+    claimed = script["fixed_bytes"] + job.batch * script["bytes_per_example"]
+    Path(script["card"], f"{job.rank}-{os.getpid()}-{claimed}").touch()
+    claims = [claim.name.split("-") for claim in Path(script["card"]).glob(f"{job.rank}-*")]
+    return sum(float(size) for _, pid, size in claims if Path("/proc", pid, "exe").exists()) <= script["card_bytes"]
+
+
 def serve(job):
     scripts = json.loads(os.environ.get("SCRIPT", "{}"))
     script = {}
@@ -76,8 +84,10 @@ def serve(job):
         Path(os.environ["NCCL_DEBUG_FILE"].replace("%p", str(os.getpid()))).write_text(line)
     channel.send(protocol.Ready(time.time()))
 
-    if job.batch > script.get("largest_batch", job.batch):
+    if job.batch > script.get("largest_batch", job.batch) or ("card" in script and not fits_on_the_card(script, job)):
         misbehave({"fault": "oom"}, job, channel)
+    if job.batch < script.get("smallest_batch", 0):
+        misbehave({"fault": "raise"}, job, channel)
     # The host launches while the GPU computes, so the slower of the two sets the pace.
     kernels = script.get("fixed_kernel_seconds", 0.1) + job.batch * script.get("kernel_seconds_per_example", 0)
     launches = script.get("launch_seconds", 0) + job.batch * script.get("launch_seconds_per_example", 0)

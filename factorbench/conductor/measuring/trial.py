@@ -326,7 +326,7 @@ class LiveTrial:
         self.stop()
         self._record_program()
         self.record.status, self.record.error = "failed", str(error)
-        self.record.cannot_capture = error.cannot_capture
+        self.record.cannot_capture, self.record.out_of_memory = error.cannot_capture, error.out_of_memory
         self.record.log_tail = failure.tail(self._arm.log(error.rank))
         if fault := self._fault_of_view(self.record.log_tail):
             self.record.error = f"{error}: {fault}"

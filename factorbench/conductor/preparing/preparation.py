@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import shutil
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +17,7 @@ from factorbench.design.factors.compiler import CUDA_GRAPHS
 from factorbench.design.plan import Entry, Group, Plan
 from factorbench.errors import RunFailed
 from factorbench.store import limited_by, writer
-from factorbench.store.records import FoundBatch, GroupMeasurements, Preparation, RunRecord, TelemetryRow
+from factorbench.store.records import GroupMeasurements, Preparation, RunRecord, TelemetryRow
 
 _BRIEF_SECONDS = 1.0
 
@@ -43,27 +44,42 @@ def prepare(
         save(record.model_copy(update={"preparation": findings, "groups": groups, "skipped": prepared().skipped}))
 
     def launch(entry: Entry) -> GroupMeasurements:
-        return _launch_briefly(entry, context, path, pool)
+        return _launch_briefly([entry], context, path, pool)
+
+    def check_capture(label: str) -> None:
+        entries = _main_entries(prepared(), label)
+        if graphed := [entry for entry in entries if entry.cell.levels.get("compiler") == CUDA_GRAPHS]:
+            say(f"Checking that {label}'s step can be captured as a CUDA graph.")
+            findings.capture_errors[label] = _capture_error(graphed, launch)
+            if findings.capture_errors[label]:
+                say(f"warning: some cells are skipped; {label}: {findings.capture_errors[label]}")
+
+    def find_batch(label: str) -> None:
+        say(f"Finding {label}'s batch.")
+        begun = time.monotonic()
+        found = batch_search.find(
+            prepared(), label, lambda entries: _with_busy_shares(_launch_briefly(entries, context, path, pool))
+        )
+        findings.batches[label] = found.model_copy(update={"search_seconds": round(time.monotonic() - begun, 3)})
+        say(found.describe(label))
+        if found.multiple < 1:
+            # At the workload's own batch, the check may have run out of memory before it reached the capture.
+            check_capture(label)
 
     while cell := link_curves.next_to_measure(prepared()):
         say(f"Measuring the all-reduce curve of {cell.levels['interconnect']} on {cell.devices} devices.")
-        (trial,) = _launch_briefly(Entry(cell), context, path, pool, profile=True).trials
+        (trial,) = _launch_briefly([Entry(cell)], context, path, pool, profile=True).trials
         findings.links.append(link_curves.from_trial(trial, context.plan))
         save_findings()
     for workload in plan.design.workloads:
         label = workload.label
-        graphed = [entry for entry in _main_entries(plan, label) if entry.cell.levels.get("compiler") == CUDA_GRAPHS]
-        if graphed and not workload.command and label not in findings.capture_errors:
-            say(f"Checking that {label}'s step can be captured as a CUDA graph.")
-            findings.capture_errors[label] = _capture_error(graphed, launch)
-            save_findings()
-            if findings.capture_errors[label]:
-                say(f"warning: some cells are skipped; {label}: {findings.capture_errors[label]}")
+        if not workload.command and label not in findings.capture_errors:
+            check_capture(label)
+            if label in findings.capture_errors:
+                save_findings()
         if plan.design.finds_batch(workload) and label not in findings.batches and _main_entries(prepared(), label):
-            say(f"Finding {label}'s batch.")
-            findings.batches[label] = _find_batch(prepared(), label, launch)
+            find_batch(label)
             save_findings()
-            say(findings.batches[label].describe(label))
     if not prepared().entries:
         raise RunFailed("no cell is left to run, since no step can be captured as a CUDA graph")
     return prepared()
@@ -82,44 +98,29 @@ def _capture_error(entries: list[Entry], launch: Callable[[Entry], GroupMeasurem
     return None
 
 
-def _find_batch(plan: Plan, label: str, launch: Callable[[Entry], GroupMeasurements]) -> FoundBatch:
-    cells = list(range(len(_main_entries(plan, label))))
-
-    def busy_share(multiple: int) -> float | None:
-        entries = _main_entries(plan.with_batches({label: multiple}), label)
-        shares = []
-        for cell in list(cells):
-            measured = launch(entries[cell])
-            if measured.trials[0].status == "finished":
-                shares.append(_working_share(measured))
-                continue
-            cells.remove(cell)
-            # A cell that fails at the workload's own batch fails at any, and must not hold the others back.
-            if multiple > 1 or not cells:
-                cells.insert(0, cell)
-                raise batch_search.DoesNotRun(measured.trials[0].error)
-        return min((share for share in shares if not math.isnan(share)), default=None)
-
-    return batch_search.search(int(_main_entries(plan, label)[0].cell.levels["batch"]), busy_share)
-
-
-def _working_share(measured: GroupMeasurements) -> float:
-    """Return the share of a step in which the GPU computes or transfers data.
+def _with_busy_shares(measured: GroupMeasurements) -> list[batch_search.Tried]:
+    """Return each trial with the share of a step in which its GPU computes or transfers data.
 
     Transfers count as work. Otherwise the search would grow the batch until it hid the slow link that is being
     measured.
     """
     columns = [field.name for field in dataclasses.fields(TelemetryRow)]
     readings = pd.DataFrame(map(dataclasses.astuple, measured.telemetry), columns=columns)
-    ((busy, communicating),) = limited_by.gpu_shares(measured.trials, lambda: readings)
-    return busy if math.isnan(communicating) else busy + communicating
+    finished = [trial for trial in measured.trials if trial.status == "finished"]
+    shares = {
+        trial.trial: busy if math.isnan(communicating) else busy + communicating
+        for trial, (busy, communicating) in zip(
+            finished, limited_by.gpu_shares(finished, lambda: readings), strict=True
+        )
+    }
+    return [batch_search.Tried(trial, shares.get(trial.trial, math.nan)) for trial in measured.trials]
 
 
 def _launch_briefly(
-    entry: Entry, context: Context, path: Path, pool: NodePool, profile: bool = False
+    entries: Sequence[Entry], context: Context, path: Path, pool: NodePool, profile: bool = False
 ) -> GroupMeasurements:
-    """Run one cell alone for about a second after its warm-up. Nothing of it stays in the run folder."""
-    design, cell = context.plan.design, entry.cell
+    """Run each of these arms for about a second, with all alive together. Nothing of it stays in the run folder."""
+    design = context.plan.design
     timing = design.timing.model_copy(
         update={
             "rounds": 1,
@@ -128,8 +129,9 @@ def _launch_briefly(
         }
     )
     plan = dataclasses.replace(context.plan, design=design.model_copy(update={"timing": timing, "profile": profile}))
-    for_steps = dataclasses.replace(cell, definition=cell.definition.model_copy(update={"goal": None}))
-    group = Group(0, "preparation", (Entry(for_steps),), "solo", design.seed)
+    for_steps = entries[0].cell.definition.model_copy(update={"goal": None})
+    arms = tuple(Entry(dataclasses.replace(entry.cell, definition=for_steps)) for entry in entries)
+    group = Group(0, "preparation", arms, "turns" if len(arms) > 1 else "solo", design.seed)
     _, logs = writer.begin(path, group.block, group.name)
     try:
         alone = Context(plan, context.software, context.inherited, files=context.files, redactor=context.redactor)

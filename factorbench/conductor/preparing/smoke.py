@@ -6,7 +6,7 @@ from pathlib import Path
 
 from factorbench.conductor import progress
 from factorbench.conductor.measuring import pacing
-from factorbench.design.model import AUTO_BATCH, Timing
+from factorbench.design.model import Timing
 from factorbench.design.plan import Entry, Plan
 from factorbench.store import folder, writer
 from factorbench.store.folder import Attempt
@@ -17,15 +17,12 @@ _FEW_STEPS = Timing(seconds=1, turn_seconds=1, lead_in_seconds=0, warm_up_second
 
 def shortened(plan: Plan) -> Plan:
     design = plan.design
-    changes: dict[str, object] = {"blocks": 1, "solo_blocks": 0, "timing": _FEW_STEPS}
-    changes["fixed"] = {name: level for name, level in design.fixed.items() if (name, level) != ("batch", AUTO_BATCH)}
-    changes["workloads"] = tuple(workload.model_copy(update={"auto_batch": False}) for workload in design.workloads)
-    brief = design.model_copy(update=changes)
+    brief = design.model_copy(update={"blocks": 1, "solo_blocks": 0, "timing": _FEW_STEPS})
     groups = {name: tuple(map(_briefly, entries)) for name, entries in plan.groups.items()}
     note = "A smoke test: its few steps are too short to compare."
     if any(map(design.finds_batch, design.workloads)):
-        note += " It takes each workload's own batch, and its estimate leaves out the search of `batch: auto`."
-    return dataclasses.replace(plan, design=brief, groups=groups, notes=(*plan.notes, note))
+        note += " `batch: auto` only halves a batch that does not fit, so the estimate leaves out its larger batches."
+    return dataclasses.replace(plan, design=brief, groups=groups, notes=(*plan.notes, note), grows_batches=False)
 
 
 def _briefly(entry: Entry) -> Entry:
@@ -42,10 +39,12 @@ def _briefly(entry: Entry) -> Entry:
 def record_estimate(plan: Plan, path: Path, wall_seconds: float) -> None:
     """Store in the finished smoke test at `path` how long the whole of `plan` should take."""
     tried = list(folder.counted(folder.read_attempts(path)[0]).values())
-    seconds, blocks = estimate_seconds(plan, tried, wall_seconds), plan.design.blocks
+    record = folder.read_record(path)
+    # The search for a batch takes place once, and not in every block.
+    once = sum(found.search_seconds for found in record.preparation.batches.values()) if record.preparation else 0
+    seconds, blocks = once + estimate_seconds(plan, tried, wall_seconds - once), plan.design.blocks
     bound = "up to" if plan.design.measure == "quality" else "about"
     sentence = f"Estimated duration of all {blocks} blocks: {bound} {progress.duration(seconds)}."
-    record = folder.read_record(path)
     record.smoke_estimate = SmokeEstimate(blocks=blocks, seconds=seconds, sentence=sentence)
     writer.replace_record(path, record)
 
