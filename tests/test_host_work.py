@@ -152,6 +152,9 @@ class RecordedGraph(TorchDispatchMode):
         for tensor, values in reversed(self.before):
             tensor.data.copy_(values)
 
+    def reset(self):
+        self.calls = []
+
     @torch.no_grad()
     def replay(self):
         for operation, arguments, keywords, result in self.calls:
@@ -198,3 +201,15 @@ def test_a_step_that_reads_from_the_device_is_refused_with_the_cause(graph_train
     reading = dataclasses.replace(training, loss=lambda *both: training.loss(*both) * both[1].sum().item())
     with pytest.raises(CannotCapture, match=r"must not wait for the GPU.*not permitted when stream is capturing"):
         graph_trainer(reading).step()
+
+
+def test_the_graph_is_gone_before_the_process_group_that_would_wait_for_it(graph_trainer, monkeypatch):
+    stepper, captured_at_the_end = graph_trainer(built("ncf", "tiny", 4)), []
+    stepper.step()
+    assert stepper._graph.calls
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(
+        torch.distributed, "destroy_process_group", lambda: captured_at_the_end.append(len(stepper._graph.calls))
+    )
+    stepper.close()
+    assert captured_at_the_end == [0]

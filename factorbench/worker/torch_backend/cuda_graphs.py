@@ -34,6 +34,12 @@ class GraphTrainer(Trainer):
             if "capturable" in group:
                 group["capturable"] = True
 
+    def close(self) -> None:
+        # NCCL waits to destroy a communicator until every graph that captured it is gone.
+        self.synchronize()
+        self._graph.reset()
+        super().close()
+
     def _train_first(self) -> None:
         self._batch = self._next_batch()
         self._run_eager_steps()
