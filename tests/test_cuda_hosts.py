@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 import psutil
@@ -307,3 +308,31 @@ def test_the_recurrent_kernel_lets_torch_flatten_bf16_weights(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "CUDNN_TENSOR_DTYPES", set(torch.backends.cudnn.CUDNN_TENSOR_DTYPES))
     built("rnn", "tiny", 1).prepare(torch.device("meta"), torch.bfloat16, None)
     assert torch.bfloat16 in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize(
+    ("wheels", "built", "expected"),
+    [
+        (
+            {"cuda-runtime-cu12": "12.9.79", "cudnn-cu12": "9.10.2.21", "nccl-cu12": "2.30.7", "nccl-cu13": "2.28.9"},
+            {},
+            {"cuda": "12.9.79", "cudnn": "9.10.2.21", "nccl": "2.30.7"},
+        ),
+        ({"cuda-runtime": "13.0.96", "cudnn-cu13": "9.24.0", "nccl-cu13": "2.28.9"}, {}, {}),
+        ({}, {"cuda_version": "12.5.1", "cudnn_version": "9"}, {"cuda": "12.5.1", "cudnn": "9"}),
+    ],
+    ids=["its own wheels", "only torch's wheels", "the system's libraries"],
+)
+def test_tensorflow_records_the_cuda_libraries_that_it_loads(monkeypatch, wheels, built, expected):
+    tf = support.needs_tensorflow_here()
+    from factorbench.worker import tensorflow_backend
+
+    def version(name):
+        if name.removeprefix("nvidia-") not in wheels:
+            raise metadata.PackageNotFoundError(name)
+        return wheels[name.removeprefix("nvidia-")]
+
+    monkeypatch.setattr(metadata, "version", version)
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"is_cuda_build": True, **built})
+    assert tensorflow_backend.cuda_library_versions() == expected

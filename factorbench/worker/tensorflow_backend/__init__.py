@@ -6,6 +6,7 @@ Keras's `fit` is not used, because it switches XLA on for one GPU and off for se
 import contextlib
 import json
 import os
+import re
 from importlib import metadata
 from typing import Any
 
@@ -20,6 +21,7 @@ from factorbench.worker.tensorflow_backend.trainer import Trainer
 from factorbench.workloads.contract import Training
 
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
+_CUDA_WHEELS = {"cuda-runtime": "cuda", "cudnn": "cudnn", "nccl": "nccl"}
 _APPLIED_LEVELS: building.AppliedLevels = {
     "precision": ("fp32", "tf32", "bf16", "fp16"),
     "compiler": ("none", "xla"),
@@ -97,10 +99,22 @@ def probe(platform: str) -> tuple[dict[str, str], int]:
 
 
 def cuda_library_versions() -> dict[str, str]:
-    """Return the CUDA libraries' versions. The cuDNN and NCCL wheels may be newer than those of TensorFlow's build."""
+    """Return the versions of CUDA, cuDNN and NCCL, and leave out any that is not known.
+
+    TensorFlow's wheel names the wheels that it loads, and torch's may lie beside them for another major version of
+    CUDA. Only a build that uses the system's libraries, such as a container's, has the versions in its build info.
+    """
     built = tf.sysconfig.get_build_info()
-    versions = {name: str(built.get(f"{name}_version")) for name in ("cuda", "cudnn")}
-    for library in ("cudnn", "nccl"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(f"nvidia-{library}-cu{versions['cuda'].partition('.')[0]}")
+    versions = {name: str(version) for name in _CUDA_WHEELS.values() if (version := built.get(f"{name}_version"))}
+    for requirement in _requirements():
+        if wheel := re.match(rf"nvidia-({'|'.join(_CUDA_WHEELS)})(-cu\d+)?(?![\w-])", requirement):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[_CUDA_WHEELS[wheel[1]]] = metadata.version(wheel[0])
     return versions
+
+
+def _requirements() -> list[str]:
+    for name in ("tensorflow", "tf-nightly"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.requires(name) or []
+    return []

@@ -124,11 +124,12 @@ def probe(platform: str) -> tuple[dict[str, str], int]:
     if platform == "cuda":
         torch.cuda.init()
         devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        versions |= {
-            "cuda": str(torch.version.cuda),
-            "cudnn": str(torch.backends.cudnn.version()),
+        libraries = {
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
             "nccl": ".".join(map(str, torch.cuda.nccl.version())),
         }
+        versions |= {name: str(version) for name, version in libraries.items() if version is not None}
     for device in devices:
         x = torch.ones(1, 1, 8, 8, device=device)
         (torch.nn.functional.conv2d(x, x) + (x @ x).sum()).item()
