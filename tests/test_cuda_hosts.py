@@ -13,11 +13,12 @@ from factorbench.analysis import main_effects
 from factorbench.conductor.cluster import slurm, submission
 from factorbench.conductor.launching import failure
 from factorbench.design import factors, parse
+from factorbench.design.factors.base import TrialReadings
 from factorbench.errors import RunFailed
 from factorbench.hardware import memory
 from factorbench.hardware.gpus import LIBRARY
 from factorbench.hardware.host import this_host
-from factorbench.protocol import Failed
+from factorbench.protocol import Failed, Observed
 from factorbench.store.writer import JOB_STATUS
 from scripts import install
 from tests import support
@@ -96,13 +97,43 @@ def test_nvls_counts_only_when_a_collective_used_it(level, lines, rules, expecte
     assert status("interconnect", level, nccl=log, nvlink_bytes=2000 * MB, rules=rules) == expected
 
 
-@pytest.mark.parametrize(("count", "version", "runs"), [(2, (2, 27), False), (2, (2, 28), True), (4, (2, 27), True)])
+@pytest.mark.parametrize(
+    ("count", "version", "runs"),
+    [(2, (2, 27), False), (2, (2, 28), True), (4, (2, 27), True), (4, (2, 24), True), (4, (2, 23), False)],
+)
 def test_nvls_is_forced_where_nccl_has_it_and_skipped_elsewhere(count, version, runs):
     hoppers = [gpu(index, capability=(9, 0), on_nvswitch=True) for index in range(count)]
     design = f"workloads: ncf\nfactors: {{interconnect: [p2p, nvls, host]}}\nfixed: {{devices: {count}}}"
     plan = planned(design, host(hoppers, torch_nccl_version=lambda: version))
     forced = [factors.variables(cell).get("NCCL_ALGO") for cell in main_cells(plan)]
     assert forced == ([None, "ring,tree;allreduce:nvls", None] if runs else [None, None])
+
+
+def command_under_nvls():
+    hoppers = [gpu(index, capability=(9, 0), on_nvswitch=True) for index in range(4)]
+    design = "workloads: [{name: mine, command: ['true']}]\nfixed: {devices: 4, interconnect: nvls}"
+    (cell,) = main_cells(planned(design, host(hoppers, torch_nccl_version=lambda: (2, 21))))
+    return cell
+
+
+@pytest.mark.parametrize(("nodes", "algorithms"), [(1, "ring,nvls"), (2, "ring,nvlstree")])
+def test_a_command_keeps_the_ring_for_what_nvls_cannot_reduce_in_a_list_that_any_nccl_reads(nodes, algorithms):
+    assert factors.variables(dataclasses.replace(command_under_nvls(), nodes=nodes))["NCCL_ALGO"] == algorithms
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([NVLS_USED, "NCCL version 2.28.9+cuda13.0"], "verified"),
+        (["NCCL version 2.28.9+cuda13.0"], "contradicted"),
+        ([NVLS_USED, "NCCL version 2.21.5+cuda12.4"], "unknown"),
+        ([NVLS_USED, "NCCL INFO NCCL_RUNTIME_CONNECT set by environment to 0."], "unknown"),
+    ],
+)
+def test_a_command_that_may_take_the_ring_needs_proof_of_nvls(lines, expected):
+    log = log_via("via P2P/CUMEM", extra="\n".join([NVLS_AVAILABLE, *lines]))
+    readings = TrialReadings((Observed(4, 0, 0),), steps=10, seconds=1, nccl=log, nvlink_bytes=2000 * MB)
+    assert factors.judge(command_under_nvls(), readings)["interconnect"].status == expected
 
 
 @pytest.mark.parametrize("workload", ["gnmt", "drqa"])

@@ -15,11 +15,12 @@ from factorbench.protocol import Observed
 from factorbench.readers.nccl_log import NcclLog
 from factorbench.workloads.contract import Setting
 
-EVIDENCE_RULES = 3
+EVIDENCE_RULES = 4
 """Raise this when a judge's verdict on the same readings changes, and keep the older verdict for older trials.
 
 Version 2 needs NVLS to have been used and not only available, refuses float16 work under bf16, and compares the
 numbers that NCCL echoes by their value. Version 3 asks for no evidence where a level is a whole command line.
+Version 4 doubts a command's NVLS where NCCL prepares it unasked.
 """
 
 

@@ -99,8 +99,7 @@ class Interconnect(Factor):
         if level == "p2p" and topology.beyond_default_p2p(cell.links):
             switches["NCCL_P2P_LEVEL"] = "SYS"
         if level == "nvls" and cell.devices > cell.nodes:
-            # Left alone, NCCL's tuner takes the ring on a few GPUs. NVLS has no broadcast, so the others keep theirs.
-            switches["NCCL_ALGO"] = "ring,tree;allreduce:" + ("nvls" if cell.nodes == 1 else "nvlstree")
+            switches["NCCL_ALGO"] = _nvls_algorithms(cell)
         return switches
 
     def reaches_command(self, cell: Cell) -> bool:
@@ -125,6 +124,16 @@ class Interconnect(Factor):
         return transport_evidence.on_cpu(level, bits_per_second(level), cell, readings)
 
 
+def _nvls_algorithms(cell: Cell) -> str:
+    nvls = "nvls" if cell.nodes == 1 else "nvlstree"
+    if cell.definition.command:
+        # NVLS cannot average, or take the maximum of float32, and NCCL fails if no allowed algorithm can. A command may
+        # do both, and may bring an NCCL that knows only a plain list. The evidence shows whether NVLS was chosen.
+        return f"ring,{nvls}"
+    # Left alone, NCCL's tuner takes the ring on a few GPUs. NVLS has no broadcast, so the others keep theirs.
+    return f"ring,tree;allreduce:{nvls}"
+
+
 def _nvls_skip_reason(cell: Cell, host: Host) -> str | None:
     if not all(gpu.on_nvswitch and (gpu.capability or (0, 0)) >= (9, 0) for gpu in cell.gpus):
         return "NVLink SHARP needs Hopper or later GPUs on an NVSwitch"
@@ -132,8 +141,10 @@ def _nvls_skip_reason(cell: Cell, host: Host) -> str | None:
         return "NVLink SHARP works among the GPUs of one node, and each node has only one"
     if cell.levels.get("parallelism") in ("sharded", "pipeline", "expert", "tables"):
         return f"nvls applies to all-reduces, and {cell.levels['parallelism']} parallelism moves its data otherwise"
-    version = host.torch_nccl_version() if cell.framework is TORCH and cell.devices == 2 * cell.nodes else None
-    if version is not None and version < (2, 28):
+    version = host.torch_nccl_version() if cell.framework is TORCH else None
+    if version is not None and version < (2, 24):
+        return f"NCCL {version[0]}.{version[1]} cannot force only the all-reduces onto NVLink SHARP; 2.24 can"
+    if version is not None and version < (2, 28) and cell.devices == 2 * cell.nodes:
         return f"NCCL {version[0]}.{version[1]} uses NVLink SHARP on three GPUs or more; 2.28 does on two"
     return None
 

@@ -5,6 +5,7 @@ from factorbench.design.factors.gradients import summed_bytes
 from factorbench.hardware import topology
 from factorbench.links.curve import ring_share
 from factorbench.protocol import EXCHANGED_BYTES
+from factorbench.readers.nccl_log import NcclLog
 
 _STRAY_SHARE = 0.05
 """The share of the gradients' bytes that an idle link may still carry, for barriers and for other programs."""
@@ -65,10 +66,18 @@ def on_cuda(level: str, cell: Cell, readings: TrialReadings) -> Evidence:
         return Evidence("contradicted", detail + ("" if log.nvls_channels else "; no NVLS channel"))
     if level == "nvls" and not nvls_used and readings.rules >= 2:
         return Evidence("contradicted", detail + "; NVLS was available, but no collective used it")
+    if level == "nvls" and cell.definition.command and readings.rules >= 4 and _connects_at_start(log):
+        return Evidence("unknown", detail + "; this NCCL prepares NVLS whether or not a collective uses it")
     if topology.UNKNOWN in cell.links or (on_nvlink is False and any(map(topology.nvlinks, cell.links))):
         # `via P2P` covers NVLink and PCIe alike, and some GPUs' counters stay at zero.
         return Evidence("unknown", detail)
     return Evidence("verified", detail)
+
+
+def _connects_at_start(log: NcclLog) -> bool:
+    """Return whether NCCL sets up every algorithm when it starts, as it did before 2.22, and not on its first use."""
+    is_old = log.version is not None and tuple(map(int, log.version.split(".")[:2])) < (2, 22)
+    return is_old or "0" in (log.settings.get("NCCL_RUNTIME_CONNECT"), log.settings.get("NCCL_CUMEM_ENABLE"))
 
 
 def on_cpu(level: str, bits_per_second: int | None, cell: Cell, readings: TrialReadings) -> Evidence:
