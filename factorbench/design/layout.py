@@ -133,4 +133,4 @@ class DeviceLayout:
             return f"a global batch of {cell.levels['batch']} does not divide among {cell.devices} devices"
         if (framework := cell.framework.name) not in self._host.interpreters:
             return f"{framework} is not installed; `make setup` or the package's [{framework}] extra adds it"
-        return cell.definition.spec.skip_reason(cell.platform, cell.levels)
+        return self._host.unusable.get(framework) or cell.definition.spec.skip_reason(cell.platform, cell.levels)

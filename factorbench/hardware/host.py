@@ -37,6 +37,8 @@ class Host:
     interpreters: dict[str, str]
     """For each framework that is installed, the Python that has it."""
     inventory: Inventory = field(default_factory=Inventory)
+    unusable: dict[str, str] = field(default_factory=dict)
+    """For each installed framework that turned out not to work here, the reason."""
     cpu_quota: float | None = None
     has_compiler: bool = True
     """Whether there is a C++ compiler, which inductor needs on the CPU."""

@@ -41,6 +41,8 @@ class Software(BaseModel):
     commit: str | None = None
     frameworks: dict[str, dict[str, str]] = {}
     """For each framework, the versions that its interpreter loaded."""
+    unusable: dict[str, str] = {}
+    """For each framework that failed its check before the first block, the reason. Its cells were skipped."""
 
 
 class Roofs(BaseModel):

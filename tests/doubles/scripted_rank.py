@@ -168,6 +168,9 @@ if __name__ == "__main__":
     parent, role, argument = sys.argv[-3:]
     system.die_with(int(parent))
     if role == "probe":
+        if json.loads(argument)[0] in os.environ.get("SCRIPTED_BROKEN", "").split():
+            print("InternalError: CUDA_ERROR_INVALID_PTX\nin the first convolution", flush=True)
+            os._exit(134)
         gpus = int(os.environ.get("SCRIPTED_GPUS", os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-")))
         versions = {json.loads(argument)[0]: os.environ.get("SCRIPTED_VERSION", "1")}
         print(protocol.PROBE_MARK + json.dumps({"versions": versions, "gpus": gpus}))

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import subprocess
 from collections.abc import Mapping
 from importlib import metadata
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import factorbench
+from factorbench.conductor import progress
 from factorbench.conductor.launching import environment, failure, processes, scratch
 from factorbench.design.plan import Plan
 from factorbench.errors import RunFailed
@@ -19,17 +21,38 @@ from factorbench.store.records import Roofs, Software
 
 _PACKAGE = Path(factorbench.__file__).parent
 _MEASURING = ("conductor", "design", "hardware", "links", "protection", "worker", "workloads")
+_MAX_REASON_LENGTH = 400
 _PROBE_SECONDS = 600
 """The time limit for a probe. A first import from a cluster's shared disk can take minutes."""
 
 
 def check(plan: Plan, inherited: Mapping[str, str]) -> Software:
+    """Probe each framework. One that fails is recorded as unusable, unless the plan would then have no cell left."""
+    frameworks, failures = {}, {}
+    for framework in plan.frameworks:
+        try:
+            frameworks[framework] = _probe(framework, plan, inherited)
+        except RunFailed as error:
+            failures[framework] = str(error)
+    if failures and all(entry.cell.framework.name in failures for entry in plan.entries if entry.role == "main"):
+        raise RunFailed("\n".join(failures.values()))
+    for framework, cause in failures.items():
+        progress.warn(f"{framework}'s cells are skipped, since {cause}")
     return Software(
         factorbench=factorbench.__version__,
         source_sha256=_source_digest(),
         commit=_commit(),
-        frameworks={framework: _probe(framework, plan, inherited) for framework in plan.frameworks},
+        frameworks=frameworks,
+        unusable={framework: _in_one_line(cause) for framework, cause in failures.items()},
     )
+
+
+def _in_one_line(cause: str) -> str:
+    """Return a failed probe's message with only one line of its log: the last error, or else the last line."""
+    first, *rest = cause.splitlines()
+    log = [line.strip() for line in rest if line.strip() and not line.startswith("`make setup")]
+    errors = [line for line in log if re.search("error|fatal", line, re.IGNORECASE)]
+    return " ".join([first, *(errors or log)[-1:]]).rstrip(":")[:_MAX_REASON_LENGTH]
 
 
 def ask(interpreter: str, module: str, request: object, variables: Mapping[str, str]) -> tuple[Any, str]:
