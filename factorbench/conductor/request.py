@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from factorbench.conductor import progress, waiting
@@ -52,7 +52,11 @@ class Request:
             cautions = [*warnings.about(full_plan, os.environ), *about_shared_cores]
             self._announce(plan, [*cautions, *warnings.about_size(full_plan)])
             private_files.check(plan.design, self.out.parent if self.out else resume.RUNS)
-            record = resume.new_record(plan, preflight.check(plan, os.environ), cautions)
+            software = preflight.check(plan, os.environ)
+            if software.unusable:
+                full_plan = for_host(self.file, self.platform, replace(plan.host, unusable=software.unusable))
+                plan = smoke.shortened(full_plan) if self.smoke else full_plan
+            record = resume.new_record(plan, software, cautions)
             self._warn_of_secrets(len(redactor.design_secrets))
             if self.smoke:
                 self.path = resume.numbered_folders(self.out or resume.RUNS, writer.SMOKE)[-1]
