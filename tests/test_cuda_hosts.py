@@ -11,8 +11,8 @@ import pytest
 
 from factorbench.analysis import main_effects
 from factorbench.conductor.cluster import slurm, submission
-from factorbench.conductor.launching import failure
-from factorbench.design import factors, parse
+from factorbench.conductor.launching import environment, failure
+from factorbench.design import factors, parse, warnings
 from factorbench.design.factors.base import TrialReadings
 from factorbench.errors import RunFailed
 from factorbench.hardware import memory
@@ -395,3 +395,48 @@ def test_a_run_ends_with_both_causes_if_no_framework_can_use_the_gpu(scripted, t
     monkeypatch.setenv("SCRIPTED_BROKEN", "torch tensorflow")
     with pytest.raises(RunFailed, match=r"(?s)tensorflow cannot compute.*torch cannot compute"):
         support.run(BOTH_FRAMEWORKS, tmp_path / "run", scripted)
+
+
+def planned_command(line, visible="2,3"):
+    design = f"workloads: [{{name: mine, command: [sh, -c, '{line}']}}]\nfixed: {{devices: 2}}"
+    return planned(design, host(4), {"CUDA_VISIBLE_DEVICES": visible})
+
+
+@pytest.mark.parametrize("visible", ["2,3", "GPU-2abc,GPU-3abc"])
+def test_a_command_gets_its_gpus_as_the_numbers_that_deepspeeds_launcher_needs(visible):
+    (cell,) = main_cells(planned_command("deepspeed train.py", visible))
+    given = environment.for_rank(cell, {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"})
+    assert (given["CUDA_VISIBLE_DEVICES"], given["CUDA_DEVICE_ORDER"]) == ("2,3", "PCI_BUS_ID")
+
+
+@pytest.mark.parametrize(
+    ("line", "option"),
+    [
+        ("deepspeed --num_gpus {devices} train.py", "--num_gpus"),
+        ("deepspeed --master_port 1 --include=localhost:0 train.py", "--include"),
+        ("accelerate launch --gpu_ids 0,1 train.py", "--gpu_ids"),
+        ("CUDA_VISIBLE_DEVICES=0 python train.py", "CUDA_VISIBLE_DEVICES"),
+        ("deepspeed train.py --num_gpus 2", None),
+    ],
+)
+def test_a_command_that_would_choose_its_own_gpus_is_warned_of(line, option):
+    found = [warning for warning in warnings.about(planned_command(line), {}) if "its own GPUs" in warning]
+    assert [warning.partition(",")[0] for warning in found] == ([f"with {option}"] if option else [])
+
+
+@pytest.mark.parametrize(
+    ("opened", "rules", "expected"),
+    [
+        ([["3abc"], ["2abc"]], 4, "verified"),
+        ([["0abc"], ["1abc"]], 4, "contradicted"),
+        ([["2abc", "0abc"]], 4, "contradicted"),
+        ([["2abc"], ["2abc"]], 4, "unknown"),
+        ([[], []], 4, "unknown"),
+        ([["cuda:0"], ["cuda:1"]], 4, "unknown"),
+        ([["0abc"], ["1abc"]], 3, "verified"),
+    ],
+)
+def test_a_commands_devices_are_judged_by_the_gpus_that_its_ranks_opened(opened, rules, expected):
+    (cell,) = main_cells(planned_command("deepspeed train.py"))
+    ranks = tuple(Observed(len(opened), 0, 0, gpu_uuids=uuids) for uuids in opened)
+    assert factors.judge(cell, TrialReadings(ranks, steps=1, seconds=1, rules=rules))["devices"].status == expected

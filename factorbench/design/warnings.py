@@ -1,6 +1,8 @@
 """Warns of what is likely to mislead in a design or its environment, although the design can run."""
 
 import itertools
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from factorbench import git
@@ -18,6 +20,11 @@ _HARMFUL_VARIABLES = {
     "TORCH_COMPILE_DISABLE": "switches inductor off",
     "TORCHDYNAMO_DISABLE": "switches inductor off",
 }
+_CHOOSES_ITS_OWN_GPUS = re.compile(
+    r"\b(?:deepspeed|ds)\s(?:(?!\.py\b).)*?(?<!\S)(--num_gpus|--num_accelerators|--include|--exclude)\b"
+    r"|\baccelerate\s(?:(?!\.py\b).)*?(--gpu[_-]ids)\b|\b(CUDA_VISIBLE_DEVICES)="
+)
+"""The options, before the script's name, with which a launcher replaces `CUDA_VISIBLE_DEVICES`."""
 
 
 def about(plan: Plan, environment: Mapping[str, str]) -> list[str]:
@@ -68,6 +75,12 @@ def _of_design(plan: Plan) -> Iterator[str]:
         for name in design.factors:
             if command and name not in command.placeholders and not factors.acting_on(cell, name).reaches_command(cell):
                 yield f"{cell.workload} has no {{{name}}}, so {name} reaches it only as FACTORBENCH_{name.upper()}"
+        line = " ".join(command.filled(defaultdict(str, cell.levels))) if command and cell.gpus else ""
+        if choice := _CHOOSES_ITS_OWN_GPUS.search(line):
+            yield (
+                f"with {choice[choice.lastindex or 0]}, {cell.workload} chooses its own GPUs, which may not be those "
+                "that factorbench locks and watches; leave that out, and set `devices`"
+            )
     for name, factor in factors.BUILT_IN.items():
         is_varied = name in design.factors and not (
             name in factors.YIELD_TO_PLACEHOLDERS and name in design.placeholders

@@ -49,10 +49,9 @@ def given(cell: Cell, inherited: Mapping[str, str], node: int = 0) -> dict[str, 
     # unchanged keeps its own, and so does a command that never waits.
     if cell.definition.command is None or cell.definition.command.measure == "auto":
         variables["OMP_WAIT_POLICY"] = "PASSIVE"
-    variables |= {
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in cell.gpus[cell.on_node(node)]),
-        **cell.framework.variables,
-    }
+    # Launchers such as DeepSpeed's read each entry as a number. In the order of the PCI bus, CUDA's numbers are NVML's.
+    gpus = (str(gpu.index) if cell.definition.command else gpu.uuid for gpu in cell.gpus[cell.on_node(node)])
+    variables |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), **cell.framework.variables}
     if cell.platform == "cuda":
         variables |= {
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",

@@ -20,7 +20,7 @@ EVIDENCE_RULES = 4
 
 Version 2 needs NVLS to have been used and not only available, refuses float16 work under bf16, and compares the
 numbers that NCCL echoes by their value. Version 3 asks for no evidence where a level is a whole command line.
-Version 4 doubts a command's NVLS where NCCL prepares it unasked.
+Version 4 checks which GPUs a command opened, and doubts its NVLS where NCCL prepares that unasked.
 """
 
 

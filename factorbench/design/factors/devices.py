@@ -40,11 +40,7 @@ class Devices(Factor):
 
     def judge(self, cell: Cell, readings: TrialReadings) -> Evidence:
         if cell.definition.command:
-            # One process may drive several devices, and a command on the CPU may start any number.
-            took_steps = "took optimizer steps" if readings.ranks[0].script else "called factorbench.steps"
-            if cell.devices > 1 and readings.ranks[0].replicas == cell.devices:
-                return Evidence("verified", f"{cell.devices} ranks {took_steps}")
-            return Evidence("unknown" if cell.devices > 1 else "not_applicable", "a command decides what it runs on")
+            return _judge_command(cell, readings)
         replicas = {rank.replicas for rank in readings.ranks}
         threads = {rank.threads for rank in readings.ranks if rank.threads is not None}
         opened = [uuid.removeprefix("GPU-") for rank in readings.ranks for uuid in rank.gpu_uuids]
@@ -57,6 +53,31 @@ class Devices(Factor):
         if cell.link:
             detail += f", standing for {cell.devices} emulated devices"
         return verified_if(replicas == {cell.real_devices} and len(threads) <= 1 and opened in ([], chosen), detail)
+
+
+def _judge_command(cell: Cell, readings: TrialReadings) -> Evidence:
+    """Judge by the GPUs that the ranks opened, since a launcher or a script may replace `CUDA_VISIBLE_DEVICES`."""
+    checks_gpus = cell.platform == "cuda" and readings.rules >= 4
+    # A torch that is too old to give a UUID gives a name such as `cuda:0`.
+    opened = {uuid.removeprefix("GPU-") for rank in readings.ranks for uuid in rank.gpu_uuids if ":" not in uuid}
+    others = opened - {gpu.uuid.removeprefix("GPU-") for gpu in cell.gpus}
+    if checks_gpus and others:
+        return Evidence(
+            "contradicted",
+            f"it trained on GPUs that it was not given ({', '.join(sorted(others))}); let it keep "
+            "CUDA_VISIBLE_DEVICES, which DeepSpeed ignores under --num_gpus, --include or --exclude",
+        )
+    # One process may drive several devices, and a command on the CPU may start any number.
+    if cell.devices == 1 or readings.ranks[0].replicas != cell.devices:
+        return Evidence("unknown" if cell.devices > 1 else "not_applicable", "a command decides what it runs on")
+    detail = (
+        f"{cell.devices} ranks {'took optimizer steps' if readings.ranks[0].script else 'called factorbench.steps'}"
+    )
+    if not checks_gpus:
+        return Evidence("verified", detail)
+    if len(opened) == cell.devices:
+        return Evidence("verified", f"{detail} on the chosen GPUs")
+    return Evidence("unknown", f"{detail}, and were seen on {len(opened)} of the {cell.devices} chosen GPUs")
 
 
 FACTOR = Devices()
