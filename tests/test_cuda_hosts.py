@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -440,3 +441,28 @@ def test_a_commands_devices_are_judged_by_the_gpus_that_its_ranks_opened(opened,
     (cell,) = main_cells(planned_command("deepspeed train.py"))
     ranks = tuple(Observed(len(opened), 0, 0, gpu_uuids=uuids) for uuids in opened)
     assert factors.judge(cell, TrialReadings(ranks, steps=1, seconds=1, rules=rules))["devices"].status == expected
+
+
+LOOP_ON_ONE_GPU = """
+import itertools, sys, types
+import factorbench
+sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(
+    is_initialized=lambda: True, synchronize=lambda: None, device_count=lambda: 4,
+    memory_reserved=lambda index: index == int(sys.argv[1]),
+    get_device_properties=lambda index: types.SimpleNamespace(uuid=f"stub-{index}"),
+))
+for _ in factorbench.steps(itertools.count()):
+    pass
+"""
+
+
+@pytest.mark.usefixtures("stub_nvml")
+def test_a_loop_that_calls_steps_on_a_gpu_that_it_was_not_given_is_contradicted(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    (tmp_path / "loop.py").write_text(LOOP_ON_ONE_GPU)
+    design = f"workloads: [{{name: mine, command: ['{{python}}', -S, {tmp_path}/loop.py, '{{takes}}']}}]\n"
+    design += "factors: {takes: [0, 2]}\nblocks: 1\nsolo_blocks: 0\ncontrols: off\n" + BRIEF
+    trials = support.run(design, tmp_path / "run").trials
+    assert dict(zip(trials.takes.map(int), trials.included, strict=True)) == {0: False, 2: True}
+    assert "GPUs that it was not given (stub-0)" in trials.excluded_because.dropna().item()

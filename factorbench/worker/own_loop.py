@@ -221,7 +221,7 @@ def _timed(
     session = _session[0]
     while True:
         if session.wait_for_turn() is not None:
-            session.finish(Observed(1, 0, 0))
+            session.finish(Observed(1, 0, 0, gpu_uuids=system.torchs_gpu_uuids()))
         begun = time.perf_counter()
         try:
             item = next(items)

@@ -115,3 +115,12 @@ def answer(value: object) -> NoReturn:
     """End a short job by printing what the conductor asked, without waiting for a framework's exit handlers."""
     print("\n" + PROBE_MARK + json.dumps(value), flush=True)
     os._exit(0)
+
+
+def torchs_gpu_uuids() -> list[str]:
+    """Return the GPUs on which this process's torch holds memory, without importing torch or opening a GPU."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return []
+    used = (index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index))
+    return [str(getattr(torch.cuda.get_device_properties(index), "uuid", f"cuda:{index}")) for index in used]
