@@ -3,26 +3,37 @@
 A loader that reads ahead fills its queue during a pause, and the steps after the pause then look faster than they are.
 The type of an iterable cannot show this, since a loader may be wrapped, or be read inside the loop's body. So this
 module reads the processor clocks of the threads and child processes, and the bytes that wait in pipes and sockets.
+Progress bars and watchdogs wake up too, so a task counts as a reader only once it is seen to produce something.
 It needs Linux and the standard library alone.
 """
 
 import contextlib
 import fcntl
 import os
+import re
 import stat
 import sys
 import termios
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from factorbench.protocol import Channel, Rest, Rested
+from factorbench.worker.handovers import Handovers
 
 _NATIVE_LOADERS = ("tensorflow", "nvidia.dali")
 """The packages that read input on unnamed native threads. Once one is imported, any native thread may be a reader."""
 _POLLING_THREADS = ("cuda", "pt_nccl", "pt_tcpstore", "gloo", "NCCL", "jemalloc")
+_COMPILERS_THREADS = ("InductorSubproc", "subproc_worker_timer")
+_COMPILERS_PROCESS = "torch/_inductor/compile_worker"
+"""Inductor starts its pool for any CUDA input, and the pool may still be importing torch when training begins."""
+_SHARED_MEMORY = re.compile(r" rw-s \S+ \S+ \d+ +(?!/dev/shm/sem\.|/dev/nvidia)")
+_WAKING_SECONDS, _WAKING_SHARE = 0.02, 0.1
+"""The processor time, and the further share of a core, that a task may use in a pause if it produces nothing."""
+_LOGGED_BYTES, _LOGGED_BYTES_PER_SECOND = 10_000, 50_000
+"""The bytes that a task may write in a pause, and the further bytes for each second, that still count as a log."""
 _POLL_SECONDS = 0.001
 _MAX_SETTLING_SECONDS = 0.05
 _MAX_SPINNING_SECONDS = 0.3
@@ -43,6 +54,8 @@ class _Task:
     is_thread: bool
     may_read: bool
     """Whether the task could be reading input. A framework's own native threads wake up regularly, but read none."""
+    thread: threading.Thread | None = field(default=None, compare=False)
+    """It is None for a native thread or a process."""
 
     def cpu_seconds(self) -> float | None:
         """Return the processor time that the task has used, or None if it has ended."""
@@ -55,6 +68,50 @@ class _Task:
     def is_running(self) -> bool:
         return _status(self.id)[:1] == ["R"]
 
+    def written_bytes(self) -> int:
+        counts = _read(f"/proc/self/task/{self.id}/io" if self.is_thread else f"/proc/{self.id}/io")
+        return int(match[1]) if (match := re.search(r"wchar: (\d+)", counts)) else 0
+
+
+class _Watch:
+    """Judges whether a task that may read has produced input since it was last marked."""
+
+    def __init__(self, task: _Task) -> None:
+        self._task = task
+        self._handovers = Handovers(task.thread) if task.thread else None
+        # Nothing shows what a native thread produces, so all of its work counts.
+        self._is_reader = task.is_thread and task.thread is None
+        self._marked_at, self._cpu_seconds, self._written_bytes = 0.0, task.cpu_seconds(), 0
+
+    def mark(self) -> None:
+        self._marked_at, self._cpu_seconds = time.monotonic(), self._task.cpu_seconds()
+        self._written_bytes = self._task.written_bytes()
+        if self._handovers and not self._is_reader:
+            self._handovers.mark()
+
+    def forget(self) -> None:
+        if self._handovers:
+            self._handovers.forget()
+
+    def produced(self, unread_bytes: Mapping[int, int]) -> bool:
+        """Return whether the task has worked on input. Once it has been seen to produce any, all of its work counts."""
+        cpu_seconds = self._task.cpu_seconds()
+        if cpu_seconds == self._cpu_seconds:
+            return False
+        self._is_reader = self._is_reader or self._shows_signs(cpu_seconds, any(unread_bytes.values()))
+        return self._is_reader
+
+    def _shows_signs(self, cpu_seconds: float | None, input_waits: bool) -> bool:
+        seconds = time.monotonic() - self._marked_at
+        if (cpu_seconds or 0) - (self._cpu_seconds or 0) > _WAKING_SECONDS + _WAKING_SHARE * seconds:
+            return True
+        if self._task.written_bytes() - self._written_bytes > _LOGGED_BYTES + _LOGGED_BYTES_PER_SECOND * seconds:
+            return True
+        if self._handovers:
+            return self._handovers.happened()
+        # A process may hold batches back behind a full pipe, leave them in shared memory, or hand them over by ending.
+        return input_waits or cpu_seconds is None or bool(_SHARED_MEMORY.search(_read(f"/proc/{self._task.id}/maps")))
+
 
 class Background:
     """Watches pauses, each from `begin_pause` to `end_pause`."""
@@ -63,6 +120,7 @@ class Background:
         self._is_users_code = is_users_code
         self._channel, self._has_peers = channel, has_peers
         self._tasks: list[_Task] = []
+        self._watches: dict[_Task, _Watch] = {}
         self._clocks: dict[_Task, float | None] = {}
         self._unread_bytes: dict[int, int] = {}
         self._paused_at: float | None = None
@@ -78,13 +136,17 @@ class Background:
             return
         earlier = {task: task.cpu_seconds() for task in self._tasks if task.may_read}
         self._unread_bytes = self._count_unread_bytes()
+        self._mark()
         self._tasks, self._seen = self._find_tasks(), None
         self._let_readers_settle()
         self._let_spinning_end()
-        self._clocks = {task: task.cpu_seconds() for task in self._tasks}
         for task, before in earlier.items():
-            if before is not None and (self._clocks.get(task) or before) - before > _SETTLING_WORK_SECONDS:
+            worked = before is not None and (task.cpu_seconds() or before) - before > _SETTLING_WORK_SECONDS
+            if worked and self._watches[task].produced(self._unread_bytes):
                 self._seen = f"{task.description} went on working"
+        self._watches = {task: self._watches.get(task) or _Watch(task) for task in self._tasks if task.may_read}
+        self._mark()
+        self._clocks = {task: task.cpu_seconds() for task in self._tasks if not task.may_read}
         self._native_excess_seconds -= _TOLERATED_SHARE * after_seconds
         self._paused_at = time.monotonic()
 
@@ -93,10 +155,12 @@ class Background:
         if self._paused_at is None:
             return None
         seconds, self._paused_at = time.monotonic() - self._paused_at, None
-        if seen := self._seen or self._reader_at_work():
+        seen = self._seen or self._reader_at_work()
+        for watch in self._watches.values():
+            watch.forget()
+        if seen:
             return seen
-        native = (task for task in self._clocks if not task.may_read)
-        used = sum(max(0, (task.cpu_seconds() or 0) - (self._clocks[task] or 0)) for task in native)
+        used = sum(max(0, (task.cpu_seconds() or 0) - (before or 0)) for task, before in self._clocks.items())
         self._native_excess_seconds += max(0, used - _POLLING_SHARE * seconds)
         return "native threads went on working" if self._native_excess_seconds > _MAX_SETTLING_SECONDS else None
 
@@ -120,15 +184,22 @@ class Background:
         """
         begun = last_work = time.monotonic()
         readers = [task for task in self._find_tasks() if task.may_read] if sys.platform == "linux" else []
-        clocks = [task.cpu_seconds() for task in readers]
+        self._tasks, self._watches = readers, {task: self._watches.get(task) or _Watch(task) for task in readers}
+        self._mark()
+        clocks = {task: task.cpu_seconds() for task in readers}
         while readers and time.monotonic() < last_work + quiet_seconds:
             time.sleep(_POLL_SECONDS)
-            earlier, clocks = clocks, [task.cpu_seconds() for task in readers]
-            if clocks != earlier:
+            earlier, clocks = clocks, {task: task.cpu_seconds() for task in readers}
+            woken = [task for task in readers if clocks[task] != earlier[task]]
+            if any(self._watches[task].produced(self._count_unread_bytes()) for task in woken):
                 last_work = time.monotonic()
             if last_work - begun > max_seconds:
                 return None
         return last_work - begun
+
+    def _mark(self) -> None:
+        for watch in self._watches.values():
+            watch.mark()
 
     def _find_tasks(self) -> list[_Task]:
         native_may_read = self._is_users_code and any(name in sys.modules for name in _NATIVE_LOADERS)
@@ -151,8 +222,8 @@ class Background:
             self._spinning_ends = time.monotonic() < deadline
 
     def _reader_at_work(self) -> str | None:
-        for task, before in self._clocks.items():
-            if task.may_read and task.cpu_seconds() != before:
+        for task, watch in self._watches.items():
+            if watch.produced(self._unread_bytes):
                 return f"{task.description} went on working"
         for descriptor, before_bytes in self._unread_bytes.items():
             if _bytes_waiting(descriptor) > before_bytes:
@@ -181,18 +252,23 @@ def _bytes_waiting(descriptor: int) -> int:
 
 def _status(task_id: int) -> list[str]:
     """Return the fields of a task's `stat` file from its state on, or none if the task has ended."""
+    return _read(f"/proc/{task_id}/stat").rpartition(")")[2].split()
+
+
+def _read(path: str) -> str:
     try:
-        return Path(f"/proc/{task_id}/stat").read_text(errors="replace").rpartition(")")[2].split()
+        return Path(path).read_text(errors="replace")
     except OSError:
-        return []
+        return ""
 
 
 def _threads(native_may_read: bool) -> Iterator[_Task]:
     in_python = {thread.native_id: thread for thread in threading.enumerate()}
     for task_id in set(map(int, os.listdir("/proc/self/task"))) - {threading.get_native_id()}:
         if thread := in_python.get(task_id):
-            # tqdm's monitor wakes up every ten seconds to redraw a bar.
-            yield _Task("another thread", task_id, is_thread=True, may_read=type(thread).__name__ != "TMonitor")
+            # tqdm's monitor runs in most scripts, and without it many have nothing that could read ahead.
+            may_read = type(thread).__name__ != "TMonitor" and not thread.name.startswith(_COMPILERS_THREADS)
+            yield _Task("another thread", task_id, is_thread=True, may_read=may_read, thread=thread)
             continue
         with contextlib.suppress(OSError):
             name = Path(f"/proc/self/task/{task_id}/comm").read_text(errors="replace")
@@ -213,5 +289,6 @@ def _children() -> Iterator[_Task]:
     parents = [os.getpid()]
     while parents:
         for pid in children_of.pop(parents.pop(), []):
-            parents.append(pid)
-            yield _Task("a child process", pid, is_thread=False, may_read=True)
+            if _COMPILERS_PROCESS not in _read(f"/proc/{pid}/cmdline"):
+                parents.append(pid)
+                yield _Task("a child process", pid, is_thread=False, may_read=True)
