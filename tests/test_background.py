@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import queue
 import subprocess
 import sys
@@ -16,8 +17,11 @@ import pytest
 from rich.console import Console
 from rich.progress import Progress
 
+from factorbench.conductor.launching import environment
 from factorbench.protocol import Rest
+from factorbench.worker import background
 from factorbench.worker.background import Background
+from tests import support
 
 CHANNEL = SimpleNamespace(connection=SimpleNamespace(fileno=lambda: -1))
 THREAD, PROCESS = "another thread went on working", "a child process went on working"
@@ -26,9 +30,9 @@ THREAD, PROCESS = "another thread went on working", "a child process went on wor
 @pytest.fixture
 def watcher(monkeypatch):
     """Return a `Background` that sees nothing of the test runner's own threads, children and pipes."""
-    made = Background(CHANNEL, has_peers=False, is_users_code=False)
-    find, runners = made._find_tasks, set(made._find_tasks())
-    monkeypatch.setattr(made, "_find_tasks", lambda: [task for task in find() if task not in runners])
+    made = Background(CHANNEL, has_peers=False)
+    find, runners = made._find_tasks, {task.id for task in made._find_tasks()}
+    monkeypatch.setattr(made, "_find_tasks", lambda: [task for task in find() if task.id not in runners])
     monkeypatch.setattr(made, "_count_unread_bytes", dict)
     return made
 
@@ -149,3 +153,52 @@ def test_the_pool_that_inductor_starts_for_cuda_is_no_reader(watcher, monkeypatc
         pool.running = False
         pool.process.kill()
         pool.process.wait()
+
+
+NATIVE_POLLER = """
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <unistd.h>
+static pthread_t thread;
+static void *poll_for_ever(void *unused) { for (;;) usleep(10000); }
+void start(int named) {
+    pthread_create(&thread, 0, poll_for_ever, 0);
+    if (named) pthread_setname_np(thread, "NCCL Service 0");
+}
+void stop(void) { pthread_cancel(thread); pthread_join(thread, 0); }
+"""
+
+
+@pytest.fixture(scope="module")
+def poller(tmp_path_factory):
+    """Return a library whose native thread polls as NCCL's service thread does."""
+    library = tmp_path_factory.mktemp("poller") / "poller.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-pthread", "-xc", "-o", library, "-"], input=NATIVE_POLLER.encode(), check=True
+    )
+    return ctypes.CDLL(str(library))
+
+
+@pytest.mark.parametrize(
+    ("tensorflow_ran", "launched_by_us", "seen"),
+    [(True, True, None), (False, False, None), (True, False, "a native thread went on working")],
+)
+def test_nccls_threads_are_not_taken_for_tensorflows(
+    watcher, poller, monkeypatch, tensorflow_ran, launched_by_us, seen
+):
+    (entry,) = support.planned("workloads: [{name: mine, command: ['true']}]", support.host(1)).entries
+    variables = environment.for_rank(entry.cell, {}) if launched_by_us else {}
+    context = SimpleNamespace(_context=object() if tensorflow_ran else None)
+    modules = {"tensorflow": None, "tensorflow.python.eager.context": context}
+    monkeypatch.setattr(background, "sys", SimpleNamespace(**vars(sys) | {"modules": modules}))
+    poller.start(variables.get("NCCL_SET_THREAD_NAME") == "1")
+    try:
+        assert watcher.rest(Rest(5 if seen else 0.1)).at_work == seen
+    finally:
+        poller.stop()
+
+
+@pytest.mark.framework
+def test_tensorflow_counts_as_a_loader_once_it_has_a_data_set():
+    support.needs_tensorflow_here().data.Dataset.range(1)
+    assert background._has_native_loader()

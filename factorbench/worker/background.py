@@ -23,9 +23,8 @@ from pathlib import Path
 from factorbench.protocol import Channel, Rest, Rested
 from factorbench.worker.handovers import Handovers
 
-_NATIVE_LOADERS = ("tensorflow", "nvidia.dali")
-"""The packages that read input on unnamed native threads. Once one is imported, any native thread may be a reader."""
-_POLLING_THREADS = ("cuda", "pt_nccl", "pt_tcpstore", "gloo", "NCCL", "jemalloc")
+_POLLING_THREADS = ("cuda", "pt_nccl", "pt_tcpstore", "pt_gloo", "gloo", "NCCL", "jemalloc")
+"""NCCL names its threads only under `NCCL_SET_THREAD_NAME`, which the conductor sets."""
 _COMPILERS_THREADS = ("InductorSubproc", "subproc_worker_timer")
 _COMPILERS_PROCESS = "torch/_inductor/compile_worker"
 """Inductor starts its pool for any CUDA input, and the pool may still be importing torch when training begins."""
@@ -202,7 +201,7 @@ class Background:
             watch.mark()
 
     def _find_tasks(self) -> list[_Task]:
-        native_may_read = self._is_users_code and any(name in sys.modules for name in _NATIVE_LOADERS)
+        native_may_read = self._is_users_code and _has_native_loader()
         return [*_threads(native_may_read), *_children()]
 
     def _let_readers_settle(self) -> None:
@@ -260,6 +259,13 @@ def _read(path: str) -> str:
         return Path(path).read_text(errors="replace")
     except OSError:
         return ""
+
+
+def _has_native_loader() -> bool:
+    """Return whether a package is in use that reads input on unnamed native threads, so that any of those may read."""
+    # TensorBoard and others import TensorFlow into a torch script. It has no context until it runs an operation.
+    tensorflow_ran = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", True) is not None
+    return "nvidia.dali" in sys.modules or ("tensorflow" in sys.modules and tensorflow_ran)
 
 
 def _threads(native_may_read: bool) -> Iterator[_Task]:

@@ -57,6 +57,8 @@ def given(cell: Cell, inherited: Mapping[str, str], node: int = 0) -> dict[str, 
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "NCCL_DEBUG": "INFO",
             "NCCL_DEBUG_SUBSYS": "INIT,ENV,GRAPH",
+            # NCCL's threads poll while an arm is paused, and only their names tell them from a native loader's.
+            "NCCL_SET_THREAD_NAME": "1",
         }
     elif cell.framework.backend:
         if cell.nodes == 1:
