@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import factorbench
+from factorbench.conductor import waiting
 from factorbench.analysis import findings, main_effects
 from factorbench.conductor.measuring import pacing
 from factorbench.design.model import DEFAULT_TIMING
@@ -143,7 +144,9 @@ def test_gpus_that_the_framework_cannot_open_are_an_error(run, monkeypatch, tmp_
     assert not (tmp_path / "run").exists()
 
 
-def test_a_deadline_stops_at_a_whole_block(run):
+def test_no_block_starts_that_would_overrun_the_deadline(run, monkeypatch):
+    # The first block gets as long as it needs, as if the deadline lay just after it.
+    monkeypatch.setattr(waiting, "until", lambda _: contextlib.nullcontext())
     done = run(PAIR.replace("ncf", "[ncf, resnet50]") + "blocks: 5", deadline=1e-6)
     assert done.trials.groupby("block").size().to_dict() == {1: 4}
     assert "The run is unfinished: 1 of its 5 blocks are whole." in findings.of_run(done).warnings
@@ -192,8 +195,10 @@ def test_an_ended_conductor_leaves_no_rank_and_the_same_command_resumes(design_f
 
         def hanging_ranks():
             assert conductor.poll() is None, conductor.stderr.read()
-            children = psutil.Process(conductor.pid).children()
             with contextlib.suppress(psutil.NoSuchProcess):
+                children = [
+                    child for child in psutil.Process(conductor.pid).children() if "janitor" not in child.cmdline()
+                ]
                 return children if [child.status() for child in children] == [psutil.STATUS_STOPPED] * 2 else []
 
         try:

@@ -117,7 +117,7 @@ def test_a_run_resumes_past_what_its_command_wrote_and_not_past_an_edit(project)
 def test_a_script_that_is_edited_during_a_run_stops_it(project):
     (project / "a/train.py").write_text("open('b/train.py', 'w').write('pass')")
     with pytest.raises(RunFailed, match=r"b/train\.py changed while the run was going on"):
-        support.run(design([sys.executable, "-S", "{rev}/train.py"]), project / "run")
+        support.run(design([sys.executable, "-S", "{rev}/train.py"]), project / "run", writable=project)
     assert [path.suffix for path in (project / "run/groups").iterdir()] == [".partial"]
 
 

@@ -48,8 +48,11 @@ def test_a_dict_and_the_file_that_its_run_keeps_are_one_design():
 
 def test_the_options_are_those_of_the_command():
     design = ECHO | {"factors": {"s": range(1, 3)}}
-    done = factorbench.run(design, blocks=4, schedule="Solo", platform="cpu", deadline="1ms")
-    assert (done.design.blocks, done.design.schedule, set(done.trials.block)) == (4, "solo", {1})
+    done = factorbench.run(design, blocks=1, schedule="Solo", platform="cpu", protection="None", writable="out")
+    assert (done.design.blocks, done.design.schedule, done.design.protection) == (1, "solo", "none")
+    assert done.design.writable == (str(Path("out").resolve()),)
+    with pytest.raises(RuntimeError, match="the deadline passed while the run was waiting for"):
+        factorbench.run(design, deadline="1ms")
     assert "Estimated duration of all 2 blocks" in repr(factorbench.run(design, smoke=True))
 
 
@@ -105,6 +108,7 @@ def test_an_interrupted_kernel_leaves_no_rank_and_the_same_cell_resumes(tmp_path
         "workloads": [{"name": "work", "command": ["sh", "work.sh", "{s}"]}],
         "factors": {"s": [1, 2]},
         "blocks": 2,
+        "writable": ["."],
     }
     cell = f"import factorbench\nrun = factorbench.run({design})"
     manager, client = start_new_kernel(cwd=str(tmp_path))

@@ -16,6 +16,7 @@ from factorbench.errors import RunFailed
 from factorbench.protection import kernel
 
 SCRATCH_VARIABLE = "FACTORBENCH_SCRATCH"
+LEAKED = "a write got through"
 _DESTROY = """
 import json, os
 from factorbench.protection import entering
@@ -111,9 +112,11 @@ def _why_not(protection: Protection) -> str | None:
             stack.callback(view.close)
             view.open()
             line = [*bare_python(f"exec({_DESTROY!r})"), json.dumps(view.ticket), str(files[1])]
-            done = subprocess.run(line, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+            done = subprocess.run(
+                line, cwd=top, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+            )
             if done.returncode:
                 return (done.stderr.strip() or f"status {done.returncode}").splitlines()[-1].rpartition("] ")[2]
-            return None if all(file.exists() and file.read_text() for file in files) else "a write got through"
+            return None if all(file.exists() and file.read_text() for file in files) else LEAKED
     except OSError as error:
         return error.strerror or str(error)
