@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import factorbench
-from factorbench.conductor import waiting
 from factorbench.analysis import findings, main_effects
+from factorbench.conductor import waiting
 from factorbench.conductor.measuring import pacing
 from factorbench.design.model import DEFAULT_TIMING
 from factorbench.errors import BadInput, RunFailed

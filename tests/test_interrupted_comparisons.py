@@ -27,12 +27,10 @@ def user(tmp_path, monkeypatch):
     made = Project(tmp_path, "auto")
     monkeypatch.chdir(made.folder)
     monkeypatch.setenv("HOME", str(made.home))
-    # The report's libraries keep caches of their own.
-    monkeypatch.setenv("MPLCONFIGDIR", os.environ.get("MPLCONFIGDIR") or _font_cache)
+    for name in ("MPLCONFIGDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
     return made
-
-
-_font_cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "matplotlib")
 
 
 def on_host(forbidden, *arguments, **options):
@@ -47,8 +45,9 @@ def finished(process):
 
 @pytest.mark.parametrize(("forbidden", "kind"), [("namespaces", "mirror"), ("seccomp,landlock", "overlay")])
 def test_a_stricter_host_gets_the_protection_that_it_allows(user, forbidden, kind):
+    (user.folder / "runs").mkdir()
     before = user.state()
-    status, text = finished(on_host(forbidden, "compare", "rm -r checkpoints", "echo > ~/.settings", "--smoke"))
+    status, text = finished(on_host(forbidden, "compare", "rm -r checkpoints", "echo > ~/.settings", "--blocks=1"))
     assert (status, user.state()) == (0, before), text
     assert f'"protection":"{kind}"' in next(user.folder.glob("runs/*/groups/*/trials.json")).read_text()
 

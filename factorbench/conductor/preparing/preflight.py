@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 import json
 import re
-import subprocess
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import factorbench
+from factorbench import git
 from factorbench.conductor import progress
 from factorbench.conductor.launching import environment, failure, processes, scratch
 from factorbench.design.plan import Plan
@@ -41,7 +41,7 @@ def check(plan: Plan, inherited: Mapping[str, str]) -> Software:
     return Software(
         factorbench=factorbench.__version__,
         source_sha256=_source_digest(),
-        commit=_commit(),
+        commit=own_commit(),
         frameworks=frameworks,
         unusable={framework: _in_one_line(cause) for framework, cause in failures.items()},
     )
@@ -120,23 +120,13 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-def _commit() -> str | None:
+def own_commit() -> str | None:
     """Return the commit of factorbench's own checkout, or of the git URL from which it was installed."""
+    if (_PACKAGE.parent / ".git").exists():
+        return git.describe(str(_PACKAGE.parent))
     try:
-        if (_PACKAGE.parent / ".git").exists():
-            arguments = [
-                "git",
-                "-C",
-                str(_PACKAGE.parent),
-                "describe",
-                "--always",
-                "--dirty",
-                "--abbrev=40",
-                "--exclude=*",
-            ]
-            return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.strip()
         origin = json.loads(metadata.distribution("factorbench").read_text("direct_url.json") or "{}")
         commit: str | None = origin.get("vcs_info", {}).get("commit_id")
         return commit
-    except (OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+    except (OSError, metadata.PackageNotFoundError):
         return None

@@ -16,5 +16,5 @@ if __name__ == "__main__":
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"].partition(",")[0]
     os.environ["NCCL_HOSTID"] = f"rank-{json.loads(argument)['rank']}"
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    protocol.Job.local_devices = 1
+    protocol.Job.local_devices = 1  # type: ignore[method-assign, assignment]
     rank.main(argument)

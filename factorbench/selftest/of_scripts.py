@@ -1,0 +1,122 @@
+"""The checks on an unchanged script: its times, its ranks, its revisions, and the protection of its files."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from factorbench import git
+from factorbench.conductor.launching import protections
+from factorbench.errors import RunFailed
+from factorbench.selftest.base import Skipped, Tester, check, expect, expect_verified, trials_of
+
+_SCRIPT = Path(__file__).with_name("script_in_torch.py")
+_TOLERANCE = 0.1
+
+
+def _project(tester: Tester) -> Path:
+    tester.needs_framework("torch")
+    (folder := tester.folder / "project").mkdir()
+    shutil.copyfile(_SCRIPT, folder / "train.py")
+    return folder
+
+
+def _workload(folder: Path, *arguments: str) -> list[dict[str, object]]:
+    return [{"name": "script", "command": [sys.executable, *arguments], "folder": str(folder), "measure": "steps"}]
+
+
+def _protection(folder: Path, kind: str = "auto") -> str:
+    """Return the protection of this kind that the host has, or raise `Skipped`."""
+    try:
+        return protections.find(kind, str(folder), None).kind
+    except RunFailed as error:
+        expect(protections.LEAKED not in str(error), f"{protections.LEAKED} the {kind}")
+        raise Skipped(str(error).partition(": ")[2].partition(". With ")[0]) from None
+
+
+def _any_protection(folder: Path) -> str:
+    """Return the host's protection, or `none`. Our own script harms nothing without one."""
+    try:
+        return _protection(folder)
+    except Skipped:
+        return "none"
+
+
+@check("protection", "overlay", "mirror")
+def _protects_files(tester: Tester, kind: str) -> None:
+    """In a private view by {}, a script trains with a loader's workers, and its checkpoints harm no file"""
+    folder, names = _project(tester), ["last.pt", "old.pt"]
+    (folder / "checkpoints").mkdir()
+    for name in names:
+        (folder / "checkpoints" / name).write_text(name)
+    workloads = _workload(folder, "train.py", "--checkpoints", "checkpoints")
+    run = tester.run(workloads=workloads, protection=_protection(folder, kind))
+    kept = [path.read_bytes()[:20].decode(errors="replace") for path in sorted(folder.glob("checkpoints/*"))]
+    expect(kept == names, "the script changed the real checkpoints")
+    (trial,) = trials_of(expect_verified(run))
+    expect(
+        trial.files and "checkpoints" in trial.files.thrown_away, f"the script's writes were not seen: {trial.files}"
+    )
+    expect(trial.measure == "step_time", "the script's steps were not found")
+    expect(not tester.on_gpu or trial.ranks[0].gpu_uuids, "the script did not reach the GPU")
+
+
+@check("script-on-two-ranks")
+def _script_on_two_ranks(tester: Tester) -> None:
+    """An unchanged script trains under torchrun, on the devices that it was given"""
+    tester.needs_two_devices()
+    folder = _project(tester)
+    workloads = _workload(folder, "-m", "torch.distributed.run", "--nproc-per-node", "2", "train.py")
+    factors = tester.pick({"interconnect": ["p2p", "host"]}, {})
+    run = tester.run(workloads=workloads, factors=factors, fixed={"devices": 2}, protection=_any_protection(folder))
+    expect_verified(run, "devices", *factors)
+
+
+@check("revision")
+def _revision(tester: Tester) -> None:
+    """Each git revision runs its own code"""
+    if shutil.which("git") is None:
+        raise Skipped("git is not installed")
+    (folder := tester.folder / "project").mkdir()
+    git.run(folder, "init")
+    for version in ("old", "new"):
+        (folder / "train.py").write_text(f"print('version {version}')\n")
+        git.run(folder, "add", "--force", "train.py")
+        settings = ("user.name=selftest", "user.email=selftest@example.org", "commit.gpgsign=false")
+        git.run(folder, *(word for setting in settings for word in ("-c", setting)), "commit", "-m", version)
+    rules = [{"revision": "HEAD~1", "prints": "version old"}, {"revision": "HEAD", "prints": "version new"}]
+    workloads = [_workload(folder, "train.py")[0] | {"evidence": rules}]
+    run = tester.run(workloads=workloads, factors={"revision": ["HEAD~1", "HEAD"]}, protection=_any_protection(folder))
+    expect_verified(run, "revision")
+
+
+def _last_json(folder: Path, *arguments: str, variables: dict[str, str] | None = None) -> object:
+    line, environment = [sys.executable, *arguments], os.environ | (variables or {})
+    done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+    print(done.stderr, file=sys.stderr)
+    expect(done.returncode == 0, f"it exited with {done.returncode}: {''.join(done.stderr.strip().splitlines()[-1:])}")
+    return json.loads(done.stdout)
+
+
+@check("compare", alone=True)
+def _compare(tester: Tester) -> None:
+    """`compare` gives an unchanged script's step times as the script's own clock does"""
+    folder, python = _project(tester), shlex.quote(sys.executable)
+    gpu = {"CUDA_VISIBLE_DEVICES": tester.gpus[0].uuid if tester.on_gpu else ""}
+    own = _last_json(folder, "train.py", "--clock", variables=gpu)
+    lines = [f"{python} train.py --passes {passes}" for passes in (1, 2)]
+    options = ["--blocks=1", "--json", f"--platform={tester.platform}", f"--protection={_any_protection(folder)}"]
+    result = _last_json(folder, "-m", "factorbench", "compare", *lines, *options, variables=gpu)
+    assert isinstance(own, list)
+    assert isinstance(result, dict)
+    timed = [cell["step_seconds"] for cell in result["cells"]]
+    seen = ", and ".join(
+        f"{1000 * ours:.1f} ms for its own {1000 * its:.1f}" for ours, its in zip(timed, own, strict=True)
+    )
+    tester.notes.append(seen)
+    expect(all(abs(ours / its - 1) <= _TOLERANCE for ours, its in zip(timed, own, strict=True)), f"it gave {seen}")
+    ratio = result["effects"][0]["ratio"]
+    expect(abs(ratio / (own[1] / own[0]) - 1) <= _TOLERANCE, f"its ratio is {ratio:.3f}, with {seen}")

@@ -1,0 +1,2 @@
+# Written by python -m scripts.list_gpu_checks
+[]

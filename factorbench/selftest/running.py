@@ -1,0 +1,159 @@
+"""Runs the checks: first together, where only a crash or wrong evidence is looked for, and then the others alone."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import factorbench
+from factorbench.conductor import progress
+from factorbench.conductor.launching import failure, processes, scratch
+from factorbench.conductor.measuring.group import now
+from factorbench.conductor.preparing import device_locks, preflight, resume
+from factorbench.errors import BadInput, RunFailed
+from factorbench.hardware import memory, selection
+from factorbench.hardware.host import Host
+from factorbench.hardware.topology import Gpu
+from factorbench.selftest import checks
+from factorbench.selftest.archive import Archive, Result, Setup, Summary
+from factorbench.selftest.base import Check
+from factorbench.store import folder
+
+_CHECK_SECONDS, _LOG_LINES = 1800, 60
+_HOST_BYTES, _GPU_BYTES, _CORES_ON_GPUS = 3 << 30, 10 << 30, 3
+"""What one check may need while it runs beside others."""
+_PACKAGES = re.compile(r"torch\w*|triton|tensorflow|keras|jax(lib)?|nvidia-(nccl|cudnn|cuda-runtime)[\w-]*")
+
+
+def gpus_to_test(host: Host, platform: str | None) -> list[Gpu]:
+    if platform != "cpu" and host.inventory.fault:
+        raise RunFailed(f"the NVIDIA driver does not answer ({host.inventory.fault}); fix it, or pass --platform cpu")
+    gpus = [] if platform == "cpu" else list(selection.visible(host.inventory.gpus, os.environ))
+    if platform == "cuda" and not gpus:
+        raise BadInput("--platform cuda: no GPU is visible")
+    return gpus
+
+
+def open_archive(host: Host, gpus: Sequence[Gpu], out: Path | None, chosen: Sequence[Check]) -> Archive:
+    """Return the archive at `out`. Without one, return the latest if it lacks one of these checks, or a new one."""
+    setup = _setup(host, gpus)
+    if out is None:
+        stem = f"selftest-{setup.platform}"
+        numbers = [path.stem.rpartition("-")[2] for path in resume.RUNS.glob(f"{stem}-*.zip")]
+        last = max(map(int, filter(str.isdecimal, numbers)), default=0)
+        with contextlib.suppress(BadInput):
+            latest = Archive.read(resume.RUNS / f"{stem}-{last:03d}.zip")
+            if latest.summary.setup == setup and any(check.name not in latest.summary.results for check in chosen):
+                return latest
+        out = resume.RUNS / f"{stem}-{last + 1:03d}.zip"
+    if not out.exists():
+        return Archive(out, Summary(started=now(), commit=preflight.own_commit(), system=host.system, setup=setup))
+    if (archive := Archive.read(out)).summary.setup != setup:
+        changed = [name for name, value in setup if getattr(archive.summary.setup, name) != value]
+        raise BadInput(f"{out}: holds a self-test that differs in its {', '.join(changed)}, so choose a new --out")
+    return archive
+
+
+def _setup(host: Host, gpus: Sequence[Gpu]) -> Setup:
+    package, digest = Path(factorbench.__file__).parent, hashlib.sha256()
+    for source in sorted(Path(top, name) for top, _, names in os.walk(package, followlinks=True) for name in names):
+        if source.suffix == ".py":
+            digest.update(source.read_bytes())
+    installed = {(wheel.name or "").lower(): wheel.version for wheel in metadata.distributions()}
+    return Setup(
+        factorbench=factorbench.__version__,
+        source_sha256=digest.hexdigest(),
+        platform="cuda" if gpus else "cpu",
+        cpu=f"{host.cpu}, {sum(map(len, host.cores))} processors",
+        gpus=[f"{gpu.name}, {(gpu.memory_bytes or 0) / 2**30:.0f} GiB" for gpu in gpus],
+        driver=host.inventory.driver if gpus else None,
+        packages={name: installed[name] for name in sorted(installed) if _PACKAGES.fullmatch(name)},
+    )
+
+
+@dataclass
+class _Running:
+    check: Check
+    folder: Path
+    process: "subprocess.Popen[bytes]"
+    since: float
+
+    def result(self) -> Result:
+        """Return the outcome of a check whose process has ended."""
+        try:
+            status, detail = json.loads((self.folder / checks.OUTCOME_FILE).read_text())
+        except (OSError, ValueError):
+            is_late = time.monotonic() > self.since + _CHECK_SECONDS
+            ending = f"was ended after {_CHECK_SECONDS} s" if is_late else f"exited with {self.process.returncode}"
+            status, detail = "failed", f"its process {ending}: {failure.tail(self.folder / 'log', 1)}"
+        detail = " ".join(detail.replace(f"{self.folder}/", "").split())
+        return Result(status=status, detail=detail[:1000], seconds=round(time.monotonic() - self.since, 1))
+
+    def log(self) -> str:
+        """Return each trial's step time and evidence, and the end of what the check printed."""
+        lines = []
+        for run in sorted(self.folder.rglob("run.json")):
+            for trial in (trial for attempt in folder.read_attempts(run.parent)[0] for trial in attempt.trials):
+                time_of_step = f"{1000 * trial.seconds / trial.steps:.3f} ms" if trial.steps else trial.error
+                lines.append(f"{trial.cell.workload} {trial.cell.levels} {trial.versions}: {time_of_step}")
+                lines += [f"  {name} {seen.status}: {seen.detail}" for name, seen in trial.evidence.items()]
+        return "\n".join([*lines, failure.tail(self.folder / "log", _LOG_LINES)]).replace(f"{self.folder}/", "")
+
+
+def run(
+    host: Host,
+    gpus: Sequence[Gpu],
+    left: Sequence[Check],
+    archive: Archive,
+    deadline: float,
+    show: Callable[[str], None],
+) -> None:
+    """Run checks until the `deadline`, on the monotonic clock. `show` is given the name of each that has ended."""
+    platform, queue, running = archive.summary.setup.platform, list(left), list[_Running]()
+    processors, say = [processor for core in host.cores for processor in core], progress.now_and_then()
+    room = [len(host.cores) // (_CORES_ON_GPUS if gpus else 1), memory.available_bytes() // _HOST_BYTES]
+    at_once = max(1, min(*room, *((gpu.memory_bytes or 0) // _GPU_BYTES for gpu in gpus)))
+    archive.write()
+    with device_locks.lock_devices(gpus, processors), scratch.guarded_folder() as top, _ending(running):
+        while (queue or running) and time.monotonic() < deadline:
+            if queue and len(running) < (1 if queue[0].runs_alone else at_once):
+                check = queue.pop(0)
+                if check.needs_a_gpu and not gpus:
+                    archive.add(check.name, Result(status="skipped", detail="it needs a GPU"), "")
+                    show(check.name)
+                else:
+                    running.append(_start(check, platform, top / check.name))
+                continue
+            for each in list(running):
+                if each.process.poll() is not None or time.monotonic() > each.since + _CHECK_SECONDS:
+                    processes.end([each.process])
+                    running.remove(each)
+                    archive.add(each.check.name, each.result(), each.log())
+                    show(each.check.name)
+                    say = progress.now_and_then()
+            say(f"Waiting for {', '.join(each.check.name for each in running)}.")
+            time.sleep(0.1)
+
+
+def _start(check: Check, platform: str, into: Path) -> _Running:
+    into.mkdir()
+    line = [sys.executable, "-P", "-m", checks.__name__, str(os.getpid()), check.name, platform, str(into)]
+    # This process holds the locks on the devices for all of the checks.
+    variables = os.environ | {device_locks.SCOPE_VARIABLE: os.urandom(8).hex()}
+    return _Running(check, into, processes.spawn(line, variables, into / "log"), time.monotonic())
+
+
+@contextlib.contextmanager
+def _ending(running: Sequence[_Running]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        processes.end([each.process for each in running])
