@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -21,16 +22,19 @@ from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.store.records import Trial
 
-_KINDS, _IMAGES, _BATCH = ("overlay", "mirror"), 4096, 32
+_KINDS, _IMAGES, _BATCH = ("overlay", "mirror"), 2048, 8
 _STEP = f"""
 import factorbench, itertools, os, sys
 from PIL import Image
-names = itertools.cycle(os.path.join(folder, name) for folder, _, names in os.walk("data") for name in names)
+data = "data" if sys.argv[1] == "decode" else os.path.join(os.pardir, "data")
+names = itertools.cycle(os.path.join(folder, name) for folder, _, names in os.walk(data) for name in names)
 for _ in factorbench.steps(itertools.count()):
     for name in itertools.islice(names, {_BATCH}):
         with open(name, "rb") as file:
-            Image.open(file).convert("RGB") if sys.argv[1] == "decode" else file.read()
+            Image.open(file).resize((224, 224), Image.BILINEAR) if sys.argv[1] == "decode" else file.read()
 """
+_REUSING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+"""Without these, the length of a process's environment decides how many page faults each image costs."""
 
 
 class _OneArmUnprotected(FileRules):
@@ -41,10 +45,14 @@ class _OneArmUnprotected(FileRules):
 def _blocks(kind: str, command: list[str], folder: Path, blocks: int) -> Iterator[dict[str, tuple[Trial, float]]]:
     """Yield each block's trials with and without the view, each with the seconds that its whole group took."""
     workloads = json.dumps([{"name": "script", "command": command, "folder": str(folder)}])
-    timing = "timing: {seconds: 4, turn_seconds: 0.03, warm_up_seconds: 2}"
+    timing = "timing: {seconds: 3, turn_seconds: 0.02, warm_up_seconds: 0.3, warm_up_limit_seconds: 0.3}"
     keys = f"factors: {{env.VIEW: [without, with]}}\nprotection: {kind}\nblocks: {blocks}"
     plan = in_process.planned(f"workloads: {workloads}\n{keys}\n{timing}")
-    with tempfile.TemporaryDirectory() as logs, in_process.open_pool(plan) as pool:
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        mock.patch.dict(os.environ, _REUSING_MEMORY),
+        in_process.open_pool(plan) as pool,
+    ):
         context = measuring.Context(
             plan, in_process.NO_SOFTWARE, os.environ, files=_OneArmUnprotected(plan.design, folder)
         )
@@ -66,11 +74,11 @@ def _mean(values: Iterable[float]) -> Interval:
 
 
 def _make_project(folder: Path) -> None:
-    """Write 100 source files, and images of about 20 kB in folders of a class each."""
+    """Write 100 source files, and JPEG files of ImageNet's usual size, in folders of a class each."""
     random = np.random.default_rng(0)
     for number in range(_IMAGES):
         (path := folder / f"data/class{number % 64}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8)).resize((256, 256)).save(path, quality=85)
+        Image.fromarray(random.integers(0, 256, (96, 128, 3), np.uint8)).resize((500, 375)).save(path, quality=85)
     for number in range(100):
         (path := folder / f"source/part{number % 10}/module{number}.py").parent.mkdir(parents=True, exist_ok=True)
         path.write_text("x = 1\n" * 1000)
@@ -86,10 +94,12 @@ def rows(scale: float) -> Iterator[Row]:
             yield Row(
                 f"Seconds that the {kind} adds to a launch", f"{added:.3f}", "under 0.2", verdict(added, most=0.2)
             )
-            for work, blocks in (("decode", 12), ("read", 4)):
+            for work, blocks in (("decode", 24), ("read", 3)):
+                # Data that neither lies in the working folder nor is named is the worst case for an overlay.
+                place = folder if work == "decode" else folder / "source"
                 steps = [
                     {level: trial.seconds / trial.steps for level, (trial, _) in block.items()}
-                    for block in _blocks(kind, [sys.executable, "-c", _STEP, work], folder, math.ceil(blocks * scale))
+                    for block in _blocks(kind, [sys.executable, "-c", _STEP, work], place, math.ceil(blocks * scale))
                 ]
                 plain = [step["without"] for step in steps]
                 if work == "decode":
@@ -100,5 +110,7 @@ def rows(scale: float) -> Iterator[Row]:
                     yield Row(measure, f"{ratio:.4f}", "under 1.01", verdict(ratio, most=1.01))
                 else:
                     added = _mean(1e6 * (step["with"] - step["without"]) / _BATCH for step in steps)
-                    measure = f"µs that the {kind} adds to reading a cached file ({1e6 * np.mean(plain) / _BATCH:.1f})"
+                    measure = (
+                        f"µs that the {kind} adds to reading a file elsewhere ({1e6 * np.mean(plain) / _BATCH:.1f})"
+                    )
                     yield Row(measure, f"{added:.2f}", "", "")

@@ -69,6 +69,8 @@ def test_a_large_folder_can_be_changed_walked_and_cleared(project):
         project.write(f"data/class{number % 2}/{number}", "")
     count = "print(sum(len(names) for *_, names in os.walk('data')))"
     assert project.python(f"import os; open('data/cache', 'w'); {count}") == "701"
+    assert project.output("test -w data && mv data moved && ls moved/class0 | wc -l") == "350"
+    assert project.output("cd data; exec 3< class0/0; echo new > class0/0; cat class0/0") == "new"
     assert project.output("find data/ -name '1*' -delete; ls data/class1 | wc -l") == "294"
     assert project.python(f"import os, shutil; shutil.rmtree('data'); {count}") == "0"
 

@@ -39,7 +39,7 @@ class Mirror:
     def link(self, real: str, path: str) -> None:
         """Put a folder or a file at `path`: unfolded if it is a small folder, and otherwise as one link."""
         os.symlink(_MARK + real, path)
-        if self.may_unfold(real) and _weight(real, _MAX_FOLDER_ENTRIES) <= _MAX_FOLDER_ENTRIES:
+        if self.may_unfold(real) and not is_large(real):
             self.unfold(path, wholly=True)
 
     def open_way_to(self, real: str, with_small_folders: bool = False) -> None:
@@ -64,7 +64,7 @@ class Mirror:
         weights = [
             (_weight(real, _MAX_FOLDER_ENTRIES), link)
             for link, real in links[:_MAX_FOLDER_ENTRIES]
-            if real and self.may_unfold(real) and not _stays_a_link(real)
+            if real and self.may_unfold(real) and not belongs_to_a_tool(real)
         ]
         left = _MAX_ENTRIES
         for weight, link in sorted(weights):
@@ -106,7 +106,7 @@ class Mirror:
             os.symlink(target if self.root or target.startswith("/") else _MARK + entry.path, path)
         elif is_on_the_way:
             os.symlink(_MARK + entry.path, path)
-        elif wholly and entry.is_dir() and self.may_unfold(entry.path) and not _stays_a_link(entry.path):
+        elif wholly and entry.is_dir() and self.may_unfold(entry.path) and not belongs_to_a_tool(entry.path):
             os.mkdir(path)
             self._fill(entry.path, path, wholly)
         elif _is_script(entry) and holder(entry.path, self._kept_as_links) is None:
@@ -123,8 +123,12 @@ def _is_script(entry: os.DirEntry[str]) -> bool:
     return entry.name.endswith(_SCRIPT_SUFFIXES) and entry.is_file() and entry.stat().st_size <= _MAX_SCRIPT_BYTES
 
 
-def _stays_a_link(folder: str) -> bool:
+def belongs_to_a_tool(folder: str) -> bool:
     return os.path.basename(folder) in (".git", "__pycache__") or os.path.exists(f"{folder}/pyvenv.cfg")
+
+
+def is_large(folder: str) -> bool:
+    return _weight(folder, _MAX_FOLDER_ENTRIES) > _MAX_FOLDER_ENTRIES
 
 
 def _weight(folder: str, limit: int) -> int:

@@ -53,6 +53,8 @@ class MirrorGuard(guard.Guard):
         return top if is_inside(top, self.root) else os.devnull
 
     def answer(self, call: Call) -> int | None:
+        if call.action == "ask":
+            return None
         if call.action == "list":
             self._before_listing(call)
             return None

@@ -2,24 +2,30 @@
 
 Each file system gets an overlay, whose upper folder takes the writes. In a user namespace the kernel refuses an overlay
 on a folder with mounts below it. Such a folder is rebuilt as a plain one, and each of its entries is covered by itself.
+
+Opening a file takes a little longer through an overlay. So a folder of many files is mounted read-only above the
+overlay, until the program first asks to change something in it.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import stat
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from factorbench.protection import guard, kernel
+from factorbench.protection import guard, kernel, mirror
 from factorbench.protection.rules import OF_THE_KERNEL, SHARED_MEMORY, Rules, holder, is_inside, shared_segments
 
 _FIRST_USER_NAMESPACE = "user:[4026531837]"
 _UNMAPPED_ID = 65534
 _FOLDERS_SECONDS, _ASKED_FOLDERS_SECONDS = 0.02, 2
 """The time for making the upper folders below the working folder, and below one that a launch has asked for."""
+_MAX_FOLDERS_OF_DATA = 32
 _MAX_COPIED_BYTES = 1 << 16
 """The largest file in a rebuilt folder that is copied instead of being mounted read-only."""
 
@@ -27,7 +33,7 @@ _MAX_COPIED_BYTES = 1 << 16
 class Place(NamedTuple):
     """What is mounted at one path of the view."""
 
-    kind: Literal["overlay", "rebuilt", "real", "read_only", "automatic"]
+    kind: Literal["overlay", "rebuilt", "real", "read_only", "until_changed", "automatic"]
     upper: str = ""
     """The real folder that holds what is written here."""
 
@@ -98,6 +104,8 @@ class Builder:
         os.mkdir(self._root)
         os.chdir(self._rules.scratch)
         self._cover("/")
+        for path in self._folders_of_data() if self._is_watched else ():
+            self._bind(path, "until_changed")
         for path in sorted(self._copier.let_through):
             self._bind(path, "real")
         for path in (*_sockets(), *shared_segments()):
@@ -108,6 +116,19 @@ class Builder:
         os.chdir(self._root)
         kernel.mount(".", "/", kernel.MOVE)
         os.chroot(".")
+
+    def _folders_of_data(self) -> Iterator[str]:
+        """Yield the folders of many files that the command names, or that lie in its working folder."""
+        rules, candidates = self._rules, list(self._rules.named)
+        with contextlib.suppress(OSError), os.scandir(rules.folders[0]) as entries:
+            candidates += sorted(entry.path for entry in itertools.islice(entries, 1000) if entry.is_dir())
+        prepared = [path for _, path in rules.preparations]
+        changing = [*rules.folders, rules.home, rules.hidden, *rules.writable, *rules.caches, *prepared]
+        for path in map(os.path.realpath, candidates[:_MAX_FOLDERS_OF_DATA]):
+            is_plain = self.places[holder(path, self.places) or "/"].kind == "overlay" and not holder(path, prepared)
+            holds_nothing_else = not any(is_inside(other, path) for other in (*changing, *self.places))
+            if is_plain and holds_nothing_else and not mirror.belongs_to_a_tool(path) and mirror.is_large(path):
+                yield path
 
     def _cover(self, path: str) -> None:
         mount = self._mounts[holder(path, self._mounts) or "/"]
@@ -133,9 +154,9 @@ class Builder:
                 self._cover(other)
         return None
 
-    def _bind(self, path: str, kind: Literal["real", "read_only", "automatic"]) -> None:
+    def _bind(self, path: str, kind: Literal["real", "read_only", "until_changed", "automatic"]) -> None:
         kernel.mount(path, self._root + path, kernel.BIND | kernel.RECURSIVE)
-        if kind == "read_only":
+        if kind in ("read_only", "until_changed"):
             kernel.make_read_only(self._root + path)
         self.places = {other: place for other, place in self.places.items() if not is_inside(other, path)}
         self.places[path] = Place(kind)

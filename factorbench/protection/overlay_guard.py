@@ -4,9 +4,9 @@ import os
 import stat
 from collections.abc import Iterator
 
-from factorbench.protection import guard, overlay
+from factorbench.protection import guard, kernel, overlay
 from factorbench.protection.overlay import Place
-from factorbench.protection.rules import SHARED_MEMORY, Rules
+from factorbench.protection.rules import SHARED_MEMORY, Rules, is_inside
 from factorbench.protection.watching import Action, Call
 
 
@@ -29,18 +29,37 @@ class OverlayGuard(guard.Guard):
         path = _resolved(call.path, call.follows_link)
         if self.keeps_writable_folder(call.action, path):
             return 0
+        self._uncover(path, with_all_below=call.action == "rename")
+        if call.action == "ask":
+            return None
         if not call.target:
             self._prepare(call.action, path)
             return None
         if not os.path.lexists(path):
             return None
         self._prepare(call.action, path)
-        self._prepare("replace", target := _resolved(call.target, follows_link=False))
+        self._uncover(target := _resolved(call.target, follows_link=False))
+        self._prepare("replace", target)
         is_simple = self._mounted_at(path) == self._mounted_at(target) and not os.path.isdir(path)
         if call.action == "link" or is_simple or self._real_device(path) != self._real_device(target):
             return None
         self.move(path, target, call.flags, path)
         return 0
+
+    def _uncover(self, path: str, with_all_below: bool = False) -> None:
+        """Take the read-only mount off a folder of data that is about to change, so that the overlay shows."""
+        tops = [top for top in self._places if is_inside(top, path)] if with_all_below else []
+        for top in {self._mounted_at(path), *tops}:
+            if self._places[top].kind == "until_changed":
+                if "__pycache__" in path:
+                    raise self.refuse(path)
+                try:
+                    with self.copying(top, 0, "unfolded"):
+                        kernel.call("umount2", top, 0)
+                except OSError:
+                    # The program has something open there, which would stay read-only.
+                    raise self.refuse(top, "unfold_first") from None
+                del self._places[top]
 
     def _mounted_at(self, path: str) -> str:
         while path not in self._places:

@@ -21,6 +21,8 @@ class Rules(NamedTuple):
     folders: list[str]
     """The working folder, and any other in which the program's own code lies."""
     home: str
+    named: list[str]
+    """The folders that the command names, which may hold its data."""
     writable: list[str]
     caches: list[str]
     """The download caches, whether or not they exist. They are writable too, as long as nothing in them is lost."""

@@ -17,8 +17,10 @@ from typing import Literal, NamedTuple
 
 from factorbench.protection import kernel
 
-Action = Literal["write", "overwrite", "attributes", "create", "remove", "rename", "replace", "link", "enter", "list"]
-"""What happens to a path. `replace` is for the new name of a `rename`."""
+Action = Literal[
+    "write", "overwrite", "attributes", "create", "remove", "rename", "replace", "link", "enter", "list", "ask"
+]
+"""What happens to a path. `replace` is for the new name of a `rename`, and `ask` asks whether it may be written."""
 
 
 class Call(NamedTuple):
@@ -39,7 +41,7 @@ Answer = Callable[[Call], int | None]
 
 # Each row has the numbers on x86-64 and on ARM64, the action, and a letter for each argument: a folder's or a file's
 # (d)escriptor, a (p)ath whose last link is followed, a (n)ame whose link is not, the flags of (o)pen, of an (a)t call
-# or of a (r)ename, and the structure that tells openat2 (h)ow to open.
+# or of a (r)ename, the structure that tells openat2 (h)ow to open, and a mode that may ask about (w)riting.
 _CALLS: tuple[tuple[int, int | None, Action, str], ...] = (
     (257, 56, "write", "dpo"),
     (2, None, "write", "po"),
@@ -81,6 +83,9 @@ _CALLS: tuple[tuple[int, int | None, Action, str], ...] = (
     (463, 463, "attributes", "dpa"),
     (466, 466, "attributes", "dpa"),
     (80, 49, "enter", "p"),
+    (21, None, "ask", "pw"),
+    (269, 48, "ask", "dpw"),
+    (439, 439, "ask", "dpw"),
 )
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 """For each processor, its column in `_CALLS`, its code in seccomp, and the number of the `seccomp` call."""
@@ -102,9 +107,9 @@ def _filter(with_listings: bool) -> bytes:
     open_flags = _CHANGING_FLAGS | (os.O_DIRECTORY if with_listings else 0)
     steps = [step(_LOAD, 4), step(_IF_EQUAL, _ARCHITECTURE, 1), allow, step(_LOAD, 0)]
     for number, (action, arguments) in _BY_NUMBER.items():
-        if "o" in arguments:
-            flags = step(_LOAD, 16 + 8 * arguments.index("o"))
-            steps += [step(_IF_EQUAL, number, 0, 4), flags, step(_IF_ANY_BIT, open_flags, 0, 1), hold, allow]
+        if bits := {"o": open_flags, "w": os.W_OK}.get(arguments[-1]):
+            flags = step(_LOAD, 16 + 8 * (len(arguments) - 1))
+            steps += [step(_IF_EQUAL, number, 0, 4), flags, step(_IF_ANY_BIT, bits, 0, 1), hold, allow]
         elif with_listings or action != "enter":
             steps += [step(_IF_EQUAL, number, 0, 1), hold]
     return b"".join([*steps, allow])

@@ -49,6 +49,7 @@ class ViewRequest:
     writable: list[str] = field(default_factory=list)
     preparations: list[tuple[Preparation, str]] = field(default_factory=list)
     begun: float = 0
+    named: list[str] = field(default_factory=list)
     shared_scratch: str | None = None
     """The folder of the one mirror that all of the arm's nodes use."""
 
@@ -83,6 +84,7 @@ class View:
         self._rules = Rules(
             folders=list(map(os.path.realpath, request.folders)),
             home=self._home,
+            named=request.named,
             writable=[os.path.realpath(path) for path in (*request.writable, str(control))],
             caches=self._caches(request, variables),
             preparations=request.preparations,

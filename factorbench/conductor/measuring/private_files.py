@@ -12,6 +12,8 @@ from factorbench.conductor import progress
 from factorbench.conductor.launching import protections
 from factorbench.conductor.launching.protections import SCRATCH_VARIABLE
 from factorbench.conductor.launching.views import ViewReport, ViewRequest
+from factorbench.design import scripts
+from factorbench.design.factors.base import Cell
 from factorbench.design.model import Design, Workload
 from factorbench.errors import BadInput, RunFailed
 from factorbench.protection.rules import Event, Preparation, holder, is_inside
@@ -74,6 +76,7 @@ class FileRules:
             writable=[*self._design.writable, *ours, str(logs)],
             preparations=sorted(self._preparations[trial.cell.workload]),
             begun=self._begun,
+            named=_named_folders(trial.cell, folders[0]),
             shared_scratch=str(logs.parents[1] / f"view-{os.urandom(4).hex()}") if is_shared else None,
         )
 
@@ -129,6 +132,13 @@ class FileRules:
             else:
                 needs.add(("copy_first", event.path))
         return needs
+
+
+def _named_folders(cell: Cell, folder: str) -> list[str]:
+    command = cell.definition.command
+    words = scripts.named_paths([*(command.arguments if command else ()), *cell.levels.values()])
+    paths = (os.path.join(folder, os.path.expanduser(word)) for word in (*words, cell.definition.data or ""))
+    return sorted({os.path.realpath(path) for path in paths if os.path.isdir(path)})
 
 
 def _timed_copies(events: Sequence[Event], turns: Sequence[TurnRow], share: float, seconds: float) -> list[Event]:
