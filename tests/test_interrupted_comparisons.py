@@ -61,20 +61,19 @@ def test_a_host_without_protection_runs_nothing_until_the_user_accepts_the_risk(
     assert command("doctor", "--json").json["protection"] in ("overlay", "mirror")
 
 
-def test_the_deadline_ends_a_wait_and_says_what_was_awaited(user, monkeypatch):
+@pytest.mark.parametrize("kind", ["overlay", "mirror"])
+def test_the_deadline_ends_a_wait_and_says_what_was_awaited(user, monkeypatch, kind):
     monkeypatch.setattr(waiting, "_SHORT_SECONDS", 0)
     monkeypatch.setattr(progress, "_SILENT_SECONDS", 0)
-    done = command("compare", f"sleep 600 --token {TOKEN} || sleep 600", "sleep 601", "--deadline", "2s")
+    arguments = "compare", f"sleep 600 --token {TOKEN} || sleep 600", "sleep 601", "--protection", kind
+    done = command(*arguments, "--deadline", "2s")
     assert (done.status, TOKEN in done.err, "Finished groups" in done.err) == (1, False, False)
     assert " s for `sleep 60" in done.err
     assert "the deadline passed while the run was waiting for `sleep 60" in done.err
     assert "which was still running and had taken no optimizer step" in done.err
     assert not psutil.Process().children()
     # Only an interrupt is resumed.
-    assert (
-        "compare-cpu-002"
-        in command("compare", f"sleep 600 --token {TOKEN} || sleep 600", "sleep 601", "--deadline", "1s").err
-    )
+    assert "compare-cpu-002" in command(*arguments, "--deadline", "1s").err
 
 
 def test_a_comparison_that_the_deadline_leaves_with_one_block_has_no_answer(user):
@@ -83,10 +82,11 @@ def test_a_comparison_that_the_deadline_leaves_with_one_block_has_no_answer(user
     assert (done.status, "There is no answer: one block gives no interval." in done.err) == (1, True), done.err
 
 
-def test_repeating_a_killed_comparison_resumes_it_and_no_secret_was_left(user, monkeypatch):
+@pytest.mark.parametrize("kind", ["overlay", "mirror"])
+def test_repeating_a_killed_comparison_resumes_it_and_no_secret_was_left(user, monkeypatch, kind):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     line = "echo $HF_TOKEN; echo >> out/count; [ $(wc -l < out/count) != 3 ] || sleep 600"
-    arguments = "compare", line, f"{line} #", "--writable", "out", "--blocks", "2"
+    arguments = "compare", line, f"{line} #", "--writable", "out", "--blocks", "2", "--protection", kind
     killed, count = on_host("nothing", *arguments), user.folder / "out/count"
     until(lambda: count.exists() and count.read_text() == "\n" * 3)
     killed.kill()

@@ -234,7 +234,7 @@ def test_a_submitted_comparison_changes_no_file_and_keeps_its_secret_off_the_dis
     token = "hf_" + "aB3dE6gH9" * 3 + "kL2mN5p"
     Path("last.pt").write_text("real")
     line = f"echo --token {token}; rm last.pt; touch kept/{{n}}; sleep 0.{{n}}"
-    options = "-L", "n", "1,2", "--blocks", "2", "--writable", "kept", "--launcher", "slurm", "--json"
+    options = "-L", "n", "1,2", "--blocks", "2", "--writable", "kept", "--launcher=slurm", "--platform=cpu", "--json"
     out, _ = finished(cluster.start(sys.executable, "-m", "factorbench", "compare", line, *options))
     assert json.loads(out)["effects"][0]["ratio"] > 1
     assert (Path("last.pt").read_text(), sorted(os.listdir("kept"))) == ("real", ["1", "2"])

@@ -12,7 +12,9 @@ import pytest
 from factorbench.analysis import findings
 from factorbench.analysis.presenting import words
 from factorbench.conductor.launching import protections
+from factorbench.conductor.launching.command_arm import CommandArm
 from factorbench.protection import guard
+from tests import support
 from tests.protected import PYTHON
 from tests.test_compare import commit
 
@@ -29,6 +31,18 @@ def test_checkpoints_that_a_script_deletes_and_overwrites_are_as_they_were_and_t
         "Your files are as they were. The changes to `checkpoints/last.pt`, `checkpoints/log.csv`, "
         "`checkpoints/step100000.pt`, `checkpoints/step90000.pt` were thrown away; `--writable PATH` keeps them."
     )
+
+
+def test_an_interrupt_in_the_middle_of_a_save_leaves_the_checkpoint_whole(project, monkeypatch):
+    def interrupt_once_saving(arm, meanwhile):
+        support.until(lambda: "saving" in arm.log(0).read_text())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(CommandArm, "wait_ready", interrupt_once_saving)
+    before = project.state()
+    with pytest.raises(KeyboardInterrupt):
+        project.run("exec 3> checkpoints/last.pt && echo saving; sleep 99")
+    assert project.state() == before
 
 
 def test_no_launch_sees_what_another_wrote(project):
@@ -91,6 +105,12 @@ def test_an_absolute_path_is_private_or_is_refused_by_name(project, harm):
         )
     else:
         assert (trial.status, str(path) in trial.files.thrown_away) == ("finished", True)
+
+
+@pytest.mark.parametrize("project", ["mirror"], indirect=True)
+def test_a_refused_path_in_the_working_folder_comes_with_the_advice_to_make_it_relative(project):
+    (trial,) = project.run(f"rm '{project.folder}/checkpoints/last.pt'")
+    assert "as the relative path checkpoints/last.pt it would be private" in trial.error
 
 
 def test_a_refusal_that_the_script_ignores_is_a_warning(project):

@@ -116,7 +116,9 @@ class FileRules:
             )
         if output is not None and trial.files.refused:
             path = trial.files.refused[0]
-            return f"it may not change {path}, which lies outside its private view; --writable {path} lets it"
+            is_local = not (short := _shown(path, folder)).startswith(("/", "~"))
+            advice = f"as the relative path {short} it would be private, and " if is_local else ""
+            return f"it may not change {path}, which lies outside its private view; {advice}--writable {path} lets it"
         return None
 
     def _before_the_clock(self, timed: Sequence[Event], trial: Trial) -> set[tuple[Preparation, str]]:
