@@ -101,7 +101,8 @@ def test_an_absolute_path_is_private_or_is_refused_by_name(project, harm):
     (trial,) = project.run(f"f={path}; {harm}")
     if project.is_mirror:
         assert trial.error.endswith(
-            f"it may not change {path}, which lies outside its private view; --writable {path} lets it"
+            f"it may not change {path}, which lies outside its private view; --writable {path} lets every launch "
+            "change the real file"
         )
     else:
         assert (trial.status, str(path) in trial.files.thrown_away) == ("finished", True)
@@ -111,6 +112,37 @@ def test_an_absolute_path_is_private_or_is_refused_by_name(project, harm):
 def test_a_refused_path_in_the_working_folder_comes_with_the_advice_to_make_it_relative(project):
     (trial,) = project.run(f"rm '{project.folder}/checkpoints/last.pt'")
     assert "as the relative path checkpoints/last.pt it would be private" in trial.error
+
+
+def test_a_script_may_resolve_the_paths_that_it_writes(project):
+    for number in range(700):
+        project.write(f"many/{number}", "")
+    project.write("large.pt", "weights" * 10_000)
+    paths = "'many/0', 'many/new', 'large.pt', 'checkpoints/last.pt'"
+    code = f"from pathlib import Path\nfor p in map(Path, [{paths}]): p.resolve().write_text('7'); print(p.read_text())"
+    assert project.python(code).split() == ["7"] * 4
+
+
+def test_a_script_may_ask_git_about_its_checkout(project):
+    head = commit(project.folder, {"train.py": "", ".gitignore": "checkpoints\nruns", "settings.yaml": "a: 1"})
+    assert project.output("git status --short; git describe --always --dirty --abbrev=40; git diff") == head
+
+
+def test_prepared_data_sets_do_not_pile_up_in_the_real_cache(project):
+    (cache := project.home / ".cache/huggingface/datasets").mkdir(parents=True)
+    project.run("mkdir -p ~/.cache/huggingface/datasets/$(pwd -P | cksum | tr -d ' ')", blocks=2, harmless=False)
+    assert len(list(cache.iterdir())) == (0 if project.is_mirror else 1)
+
+
+def test_a_revision_writes_to_the_real_writable_folders(project):
+    for version in "12":
+        commit(project.folder, {"logs/.gitkeep": "", "version": version})
+    line = "for folder in logs lr0.2 new.dir; do touch $folder/$(cat version); done; touch private"
+    more = "factors: {revision: [HEAD~1, HEAD]}"
+    project.run(line, more, writable=["logs", "lr0.2", "new.dir/"], harmless=False)
+    for folder in ("logs", "lr0.2", "new.dir"):
+        assert sorted(path.name for path in project.folder.glob(f"{folder}/[0-9]")) == ["1", "2"]
+    assert words.headline(findings.of_run(project.done))[-1].startswith(f"Outside `{project.folder}/logs`, ")
 
 
 def test_a_refusal_that_the_script_ignores_is_a_warning(project):

@@ -29,7 +29,9 @@ def _sentences(findings: Findings) -> Iterator[str]:
     paths = _named(
         (path for files in launches for path in files.thrown_away), any(f.more_thrown_away for f in launches)
     )
-    yield f"Your files are as they were. The changes to {paths} were thrown away; `--writable PATH` keeps them."
+    writable = findings.run.design.writable
+    subject = f"Outside {_named(writable)}, your files" if writable else "Your files"
+    yield f"{subject} are as they were. The changes to {paths} were thrown away; `--writable PATH` keeps them."
     if (largest := max(launches, key=lambda files: files.copied_bytes)).copied_bytes > _LARGE_COPY_BYTES:
         yield (
             f"A launch opened {_named(largest.copied)} for writing or moved it, so {largest.copied_bytes / 1e9:,.1f} "

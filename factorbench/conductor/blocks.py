@@ -69,7 +69,7 @@ def conduct(
             pool = (open_pool or local)(_built_in_workloads(plan), plan.design.timeout_seconds)
             with (
                 CompileCaches(plan.design) as context.compile_caches,
-                Worktrees() as context.worktrees,
+                Worktrees(plan.design.writable) as context.worktrees,
                 contextlib.closing(pool),
                 _noting_an_orderly_end(path),
             ):

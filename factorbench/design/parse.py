@@ -36,7 +36,8 @@ def protection_of(text: str) -> str:
 def writable_path(text: str, folder: Path = Path()) -> str:
     if not text or "\0" in text:
         raise ValueError("expected the path of a file or a folder")
-    return os.path.realpath(folder / os.path.expanduser(text))
+    # A last slash says that a path that does not exist yet is to be a folder.
+    return os.path.realpath(folder / os.path.expanduser(text)).rstrip("/") + "/" * text.endswith("/") or "/"
 
 
 _SCALARS: dict[str, Callable[[str], object]] = {

@@ -18,6 +18,8 @@ _MARK = "/."
 _MAX_FOLDER_ENTRIES, _MAX_ENTRIES = 600, 1500
 """The most entries that are unfolded at the start below one folder, and below all of them."""
 _SCRIPT_SUFFIXES, _MAX_SCRIPT_BYTES, _LINKS_PER_SCRIPT = (".py", ".sh"), 1 << 20, 4
+_MAX_SMALL_FILE_BYTES, _MAX_SMALL_FILES = 32 << 10, 400
+"""The other files that are copied, so that git and a script that resolves its settings' path find plain files."""
 
 
 def real_path_of(link: str) -> str | None:
@@ -32,6 +34,7 @@ def real_path_of(link: str) -> str | None:
 class Mirror:
     def __init__(self, root: str = "", kept_as_links: Collection[str] = (), hidden: str = "") -> None:
         self.root, self._kept_as_links, self._hidden = root, [*kept_as_links, *OF_THE_KERNEL], hidden
+        self._small_files_left = _MAX_SMALL_FILES
 
     def may_unfold(self, real: str) -> bool:
         return os.path.isdir(real) and holder(real, self._kept_as_links) is None
@@ -109,7 +112,7 @@ class Mirror:
         elif wholly and entry.is_dir() and self.may_unfold(entry.path) and not belongs_to_a_tool(entry.path):
             os.mkdir(path)
             self._fill(entry.path, path, wholly)
-        elif _is_script(entry) and holder(entry.path, self._kept_as_links) is None:
+        elif holder(entry.path, self._kept_as_links) is None and self._is_to_be_copied(entry):
             # A script finds its project by resolving its own path, which a link would lead out of the mirror.
             shutil.copy2(entry.path, path)
         else:
@@ -118,9 +121,15 @@ class Mirror:
             status = entry.stat()
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
 
-
-def _is_script(entry: os.DirEntry[str]) -> bool:
-    return entry.name.endswith(_SCRIPT_SUFFIXES) and entry.is_file() and entry.stat().st_size <= _MAX_SCRIPT_BYTES
+    def _is_to_be_copied(self, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_file() or entry.stat().st_size > _MAX_SCRIPT_BYTES or not os.access(entry.path, os.R_OK):
+            return False
+        # git takes no folder for a repository whose HEAD is a link.
+        if entry.name.endswith(_SCRIPT_SUFFIXES) or entry.name == "HEAD":
+            return True
+        is_small = entry.stat().st_size <= _MAX_SMALL_FILE_BYTES
+        self._small_files_left -= is_small
+        return is_small and self._small_files_left >= 0
 
 
 def belongs_to_a_tool(folder: str) -> bool:

@@ -7,10 +7,11 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from factorbench.protection import guard
 from factorbench.protection.mirror import Mirror, real_path_of
-from factorbench.protection.rules import OF_THE_KERNEL, SHARED_MEMORY, Rules, holder, is_inside, shared_segments
+from factorbench.protection.rules import OF_THE_KERNEL, SHARED_MEMORY, Kind, Rules, holder, is_inside, shared_segments
 from factorbench.protection.watching import Action, Call
 
 _MAX_LINKS = 40
@@ -68,10 +69,10 @@ class MirrorGuard(guard.Guard):
                 return 0 if os.path.isdir(real) else None
         elif (path == real or call.action == "create") and self.keeps_writable_folder(call.action, real):
             return 0
-        self._prepare(call.action, path, call.is_relative)
+        self._prepare(call.action, path)
         if not call.target:
             return None
-        self._prepare("replace", target := self._walk(call.target, "replace", follows_link=False), call.is_relative)
+        self._prepare("replace", target := self._walk(call.target, "replace", follows_link=False))
         if call.action == "link":
             self._make_private(path)
             return None
@@ -121,7 +122,7 @@ class MirrorGuard(guard.Guard):
                 if (real := real_path_of(entry.path)) and self._mirror.may_unfold(real):
                     self._unfold(entry.path, real)
 
-    def _prepare(self, action: Action, path: str, is_relative: bool) -> None:
+    def _prepare(self, action: Action, path: str) -> None:
         exists = os.path.lexists(path)
         if (action == "create" and exists) or path.startswith("/proc/"):
             return
@@ -143,18 +144,17 @@ class MirrorGuard(guard.Guard):
             written = path if exists and action in ("write", "overwrite") else folder
             if action != "attributes" and not os.access(written, os.W_OK):
                 raise OSError(errno.EACCES, "not the user's")
-            # A program that has opened a folder through one of our links works in the real folder.
-            reached = is_relative and self._first_link_to(path)
-            raise self.refuse(reached, "make_folders") if reached else self.refuse(path)
+            raise self._refuse_outside(path)
 
-    def _first_link_to(self, real: str) -> str | None:
-        """Return the folder of the working folder that holds a real path, if that folder is still a link."""
-        if (top := holder(real, self.rules.folders)) is None or real == top:
-            return None
-        folder = os.path.dirname(real)
-        while folder != top and not real_path_of(self.root + folder):
-            folder = os.path.dirname(folder)
-        return None if folder == top else folder
+    def _refuse_outside(self, real: str) -> OSError:
+        """Refuse a change of a real file. If the program may have resolved one of our links, ask to replace that."""
+        if (top := holder(real, self.rules.folders)) is not None:
+            for path in (str(path) for path in (Path(real), *Path(real).parents) if is_inside(str(path), top)):
+                if real_path_of(self.root + path) and os.path.realpath(self.root + path) == path:
+                    kind: Kind = "make_folders" if os.path.isdir(path) else "copy_first"
+                    if path not in self.rules.prepared(kind):
+                        return self.refuse(path, kind)
+        return self.refuse(real)
 
     def _check_shared_memory(self, action: Action, path: str) -> None:
         segment = "/".join(path.split("/")[:4])

@@ -79,7 +79,7 @@ def holder(path: str, folders: Iterable[str]) -> str | None:
     return max((folder for folder in folders if is_inside(path, folder)), key=len, default=None)
 
 
-def download_caches(variables: Mapping[str, str], home: str) -> list[str]:
+def download_caches(variables: Mapping[str, str], home: str, is_mirror: bool) -> list[str]:
     """Return the folders into which Hugging Face's libraries, torch's hub, Keras, uv and pip download."""
 
     def chosen(*names: str, default: str) -> str:
@@ -93,7 +93,6 @@ def download_caches(variables: Mapping[str, str], home: str) -> list[str]:
     folders = [
         chosen("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", default=f"{hugging_face}/hub"),
         chosen("TRANSFORMERS_CACHE", default=f"{hugging_face}/transformers"),
-        chosen("HF_DATASETS_CACHE", default=f"{hugging_face}/datasets"),
         chosen("HF_XET_CACHE", default=f"{hugging_face}/xet"),
         chosen("HF_ASSETS_CACHE", default=f"{hugging_face}/assets"),
         chosen("TORCH_HOME", default=f"{caches}/torch") + "/hub",
@@ -102,6 +101,9 @@ def download_caches(variables: Mapping[str, str], home: str) -> list[str]:
         chosen("UV_CACHE_DIR", default=f"{caches}/uv"),
         chosen("PIP_CACHE_DIR", default=f"{caches}/pip"),
     ]
+    # A prepared data set is named after its files' paths, which differ in each mirror, so each launch would add one.
+    if not is_mirror:
+        folders.append(chosen("HF_DATASETS_CACHE", default=f"{hugging_face}/datasets"))
     return [os.path.realpath(folder) for folder in folders]
 
 

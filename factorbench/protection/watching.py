@@ -30,7 +30,6 @@ class Call(NamedTuple):
     path: str
     """An absolute path, with its symbolic links unresolved."""
     follows_link: bool
-    is_relative: bool
     target: str = ""
     """The new name, for `rename` and `link`."""
     flags: int = 0
@@ -185,7 +184,7 @@ def _answer_one(listener: int, answer: Answer) -> None:
 
 def _read(pid: int, action: Action, arguments: str, values: list[int]) -> Call | None:
     """Return what a process asks for, or None if that concerns no file."""
-    paths, folder, flags, follows, is_relative = [], kernel.AT_WORKING_FOLDER, 0, "n" not in arguments, False
+    paths, folder, flags, follows = [], kernel.AT_WORKING_FOLDER, 0, "n" not in arguments
     memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
     try:
         for letter, value in zip(arguments if arguments != "d" else "d.", values, strict=False):
@@ -196,7 +195,7 @@ def _read(pid: int, action: Action, arguments: str, values: list[int]) -> Call |
                 path = os.fsdecode(name.partition(b"\0")[0])
                 if not path.startswith("/"):
                     base = os.readlink(f"/proc/{pid}/" + ("cwd" if folder < 0 else f"fd/{folder}"))
-                    path, is_relative = f"{base}/{path}" if path else base, True
+                    path = f"{base}/{path}" if path else base
                 paths.append(_own_to(pid, path))
             elif letter == "a":
                 follows = not value & _DO_NOT_FOLLOW
@@ -210,7 +209,7 @@ def _read(pid: int, action: Action, arguments: str, values: list[int]) -> Call |
         if (opening := _opening(flags)) is None:
             return None
         action, follows = opening, opening != "create" and not (flags & os.O_NOFOLLOW and opening != "list")
-    return Call(action, paths[0], follows, is_relative, "".join(paths[1:]), flags)
+    return Call(action, paths[0], follows, "".join(paths[1:]), flags)
 
 
 def _opening(flags: int) -> Action | None:

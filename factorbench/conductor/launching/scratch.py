@@ -19,6 +19,7 @@ from factorbench.conductor.launching import processes
 _MAX_ROOT_BYTES = 50
 """The longest path of a temporary folder that is used, since a Unix socket's path must fit in about 104 bytes."""
 _JANITOR = """
+trap "" HUP INT TERM
 read _
 for try in 1 2 3 4 5; do
     find "$1" -type d ! -perm -700 -exec chmod u+rwx {} ";"
@@ -26,7 +27,10 @@ for try in 1 2 3 4 5; do
     sleep 1
 done
 """
-"""Removes a folder once its input closes. A program that is being ended may still write there for a moment."""
+"""Removes a folder once its input closes. A program that is being ended may still write there for a moment.
+
+Slurm ends a job by a signal to each of its processes, which this one must outlast.
+"""
 
 
 def _root() -> Path:
@@ -66,6 +70,8 @@ def guarded_folder(parent: Path | None = None) -> Iterator[Path]:
         finally:
             # Suspending a job stops all of its processes, and not all may have been continued.
             janitor.send_signal(signal.SIGCONT)
+            if janitor.poll() is not None:
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def sweep(parent: Path | None = None) -> None:

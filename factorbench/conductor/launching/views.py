@@ -108,7 +108,7 @@ class View:
         own = [*map(os.path.realpath, request.folders), self._home]
         caches = [
             cache
-            for cache in rules.download_caches(variables, self._home)
+            for cache in rules.download_caches(variables, self._home, self._protection.kind == "mirror")
             if ("private_cache", cache) not in asked and not any(rules.is_inside(folder, cache) for folder in own)
         ]
         for cache in [cache for cache in caches if ("make_cache", cache) in asked]:

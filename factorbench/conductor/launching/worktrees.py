@@ -14,6 +14,7 @@ from factorbench.design import scripts
 from factorbench.design.factors import revision
 from factorbench.design.factors.base import Cell
 from factorbench.errors import RunFailed
+from factorbench.protection import guard
 from factorbench.protection.mirror import Mirror
 
 _PARENT_PREFIX = "factorbench-revision-"
@@ -26,12 +27,15 @@ class Worktree:
     top: Path
     folder: Path
     """The counterpart of the folder in which the command would run."""
+    writable: Sequence[str] = ()
 
     def link_inputs(self, arguments: Sequence[str]) -> None:
         """Link the paths that the command names and that git does not track, such as data or a virtual environment."""
         original_folder = self.checkout / self.folder.relative_to(self.top)
         tracked = git.tracked_files(str(self.checkout))
-        for word in scripts.named_paths(arguments):
+        writable = [path for path in map(Path, self.writable) if path.is_relative_to(self.checkout) and path.exists()]
+        mirror = Mirror(kept_as_links=list(map(str, writable)))
+        for word in [*scripts.named_paths(arguments), *(os.path.relpath(path, original_folder) for path in writable)]:
             original = Path(os.path.abspath(original_folder / word))
             if os.path.isabs(word) or not original.is_relative_to(self.checkout) or not os.path.exists(original):
                 continue
@@ -41,12 +45,21 @@ class Worktree:
                 holds_tracked = any(file == str(path) or file.startswith(f"{path}/") for file in tracked)
                 if not os.path.lexists(link) and not holds_tracked and link.parent.resolve().is_relative_to(self.top):
                     link.parent.mkdir(parents=True, exist_ok=True)
-                    Mirror().link(os.path.realpath(path), str(link))
+                    mirror.link(os.path.realpath(path), str(link))
+        for path in writable:
+            # A committed folder of results, which may hold no more than a .gitkeep, gives way to the real one.
+            link = self.top / path.relative_to(self.checkout)
+            is_ours = link.resolve().is_relative_to(self.top) and not self.folder.is_relative_to(link)
+            if is_ours and link.suffix != ".py" and not any(link.rglob("*.py")):
+                guard.remove(str(link))
+                link.parent.mkdir(parents=True, exist_ok=True)
+                mirror.link(str(path), str(link))
 
 
 class Worktrees(contextlib.ExitStack):
-    def __init__(self) -> None:
+    def __init__(self, writable: Sequence[str]) -> None:
         super().__init__()
+        self._writable = writable
         self._tops: dict[tuple[str, str], Path] = {}
 
     def for_cell(self, cell: Cell) -> Worktree | None:
@@ -64,7 +77,7 @@ class Worktrees(contextlib.ExitStack):
                 raise RunFailed(f"revision {level} cannot be checked out: {error}") from None
         folder = self._tops[key] / Path(command.folder).resolve().relative_to(checkout)
         folder.mkdir(parents=True, exist_ok=True)
-        return Worktree(checkout, self._tops[key], folder)
+        return Worktree(checkout, self._tops[key], folder, self._writable)
 
     def _add(self, repository: Path, top: Path, commit: str) -> None:
         """Check out a commit, with each submodule that the user's checkout has fetched."""

@@ -25,6 +25,7 @@ _NEGLIGIBLE, _TOLERABLE = (0.005, 0.002), (0.01, 0.02)
 
 Each is a share of the timed part or a number of seconds, whichever is larger.
 """
+_FILE_SUFFIX = re.compile(r"[^/]\.[A-Za-z]{2,}\d?$")
 _NO_SPACE = re.compile(r"No space left on device|Disk quota exceeded")
 _OF_LIBRARIES = re.compile(r"/(__pycache__|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*|\.triton|\.nv)(/|$)")
 
@@ -44,14 +45,15 @@ def check(design: Design, beside: Path) -> None:
         return
     for workload in filter(lambda workload: workload.is_own, design.workloads):
         protections.find(design.protection, folders_of(workload)[0], str(beside.absolute()))
-    for path in (Path(path) for path in design.writable if not os.path.exists(path)):
+    for text in (text for text in design.writable if not os.path.exists(text)):
+        path, is_file = Path(text), _FILE_SUFFIX.search(text)
         try:
-            (path.parent if path.suffix else path).mkdir(parents=True, exist_ok=True)
-            if path.suffix:
+            (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
+            if is_file:
                 path.touch()
         except OSError as error:
             raise BadInput(f"{path} is to be writable, and cannot be created ({error.strerror})") from error
-        progress.say(f"{path} is to be writable, so it was created as an empty {'file' if path.suffix else 'folder'}.")
+        progress.say(f"{path} is to be writable, so it was created as an empty {'file' if is_file else 'folder'}.")
 
 
 class FileRules:
@@ -115,10 +117,13 @@ class FileRules:
                 "as training; open them for reading only, or let the changes through with --writable"
             )
         if output is not None and trial.files.refused:
-            path = trial.files.refused[0]
+            path = _printable([event.path for event in events if event.kind == "refused"][-1])
             is_local = not (short := _shown(path, folder)).startswith(("/", "~"))
             advice = f"as the relative path {short} it would be private, and " if is_local else ""
-            return f"it may not change {path}, which lies outside its private view; {advice}--writable {path} lets it"
+            return (
+                f"it may not change {path}, which lies outside its private view; "
+                f"{advice}--writable {path} lets every launch change the real file"
+            )
         return None
 
     def _before_the_clock(self, timed: Sequence[Event], trial: Trial) -> set[tuple[Preparation, str]]:

@@ -159,7 +159,9 @@ def has_results(path: Path | None) -> bool:
 
 def advice(path: Path | None) -> str:
     """Return the sentence, with a space before it, that tells what is left of a run that has ended early."""
-    return f" Finished groups are kept in {path}, and the same command resumes." if has_results(path) else ""
+    if has_results(path):
+        return f" Finished groups are kept in {path}, and the same command resumes."
+    return " No group has finished. The same command tries again." if path else ""
 
 
 def default_folder(plan: Plan, record: RunRecord, redactor: Redactor, only_if_interrupted: bool) -> Path:
