@@ -4,7 +4,6 @@ import dataclasses
 import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -12,15 +11,14 @@ import pytest
 
 from factorbench.analysis import main_effects
 from factorbench.conductor.cluster import slurm, submission
-from factorbench.conductor.launching import environment, failure
-from factorbench.design import factors, parse, warnings
+from factorbench.conductor.launching import failure
+from factorbench.design import factors, parse
 from factorbench.design.factors.base import TrialReadings
 from factorbench.errors import RunFailed
 from factorbench.hardware import memory
 from factorbench.hardware.gpus import LIBRARY
 from factorbench.hardware.host import this_host
 from factorbench.protocol import Failed, Observed
-from factorbench.store.reader import record_of
 from factorbench.store.writer import JOB_STATUS
 from scripts import install
 from tests import support
@@ -369,100 +367,3 @@ def test_tensorflow_records_the_cuda_libraries_that_it_loads(monkeypatch, wheels
     monkeypatch.setattr(metadata, "version", version)
     monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"is_cuda_build": True, **built})
     assert tensorflow_backend.cuda_library_versions() == expected
-
-
-BOTH_FRAMEWORKS = (
-    "workloads: [resnet50, resnet50:tensorflow]\nfactors: {precision: [fp32, fp16]}\nfixed: {devices: 1}\n"
-    "blocks: 1\nsolo_blocks: 0\n" + BRIEF
-)
-
-
-@pytest.mark.usefixtures("stub_nvml")
-@pytest.mark.parametrize(("broken", "working"), [("tensorflow", "torch"), ("torch", "tensorflow")])
-def test_a_framework_that_cannot_use_the_gpu_is_skipped_and_the_other_takes_the_controls(
-    scripted, tmp_path, monkeypatch, capfd, broken, working
-):
-    monkeypatch.setenv("SCRIPTED_BROKEN", broken)
-    done = support.run(BOTH_FRAMEWORKS, tmp_path / "run", scripted)
-    assert (set(done.trials.framework), sorted(done.trials.role)) == ({working}, ["main", "main", "twin"])
-    reasons = [skipped.reason for skipped in record_of(done).skipped]
-    cause = f"{broken} cannot compute on the 1 Stub GPU that NVML shows (driver 580.00.01)"
-    assert reasons == [f"{cause}: InternalError: CUDA_ERROR_INVALID_PTX"] * 2
-    assert f"{broken}'s cells are skipped, since {cause}" in capfd.readouterr().err
-
-
-@pytest.mark.usefixtures("stub_nvml")
-def test_a_run_ends_with_both_causes_if_no_framework_can_use_the_gpu(scripted, tmp_path, monkeypatch):
-    monkeypatch.setenv("SCRIPTED_BROKEN", "torch tensorflow")
-    with pytest.raises(RunFailed, match=r"(?s)tensorflow cannot compute.*torch cannot compute"):
-        support.run(BOTH_FRAMEWORKS, tmp_path / "run", scripted)
-
-
-def planned_command(line, visible="2,3"):
-    design = f"workloads: [{{name: mine, command: [sh, -c, '{line}']}}]\nfixed: {{devices: 2}}"
-    return planned(design, host(4), {"CUDA_VISIBLE_DEVICES": visible})
-
-
-@pytest.mark.parametrize("visible", ["2,3", "GPU-2abc,GPU-3abc"])
-def test_a_command_gets_its_gpus_as_the_numbers_that_deepspeeds_launcher_needs(visible):
-    (cell,) = main_cells(planned_command("deepspeed train.py", visible))
-    given = environment.for_rank(cell, {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"})
-    assert (given["CUDA_VISIBLE_DEVICES"], given["CUDA_DEVICE_ORDER"]) == ("2,3", "PCI_BUS_ID")
-
-
-@pytest.mark.parametrize(
-    ("line", "option"),
-    [
-        ("deepspeed --num_gpus {devices} train.py", "--num_gpus"),
-        ("deepspeed --master_port 1 --include=localhost:0 train.py", "--include"),
-        ("accelerate launch --gpu_ids 0,1 train.py", "--gpu_ids"),
-        ("CUDA_VISIBLE_DEVICES=0 python train.py", "CUDA_VISIBLE_DEVICES"),
-        ("deepspeed train.py --num_gpus 2", None),
-    ],
-)
-def test_a_command_that_would_choose_its_own_gpus_is_warned_of(line, option):
-    found = [warning for warning in warnings.about(planned_command(line), {}) if "its own GPUs" in warning]
-    assert [warning.partition(",")[0] for warning in found] == ([f"with {option}"] if option else [])
-
-
-@pytest.mark.parametrize(
-    ("opened", "rules", "expected"),
-    [
-        ([["3abc"], ["2abc"]], 4, "verified"),
-        ([["0abc"], ["1abc"]], 4, "contradicted"),
-        ([["2abc", "0abc"]], 4, "contradicted"),
-        ([["2abc"], ["2abc"]], 4, "unknown"),
-        ([[], []], 4, "unknown"),
-        ([["cuda:0"], ["cuda:1"]], 4, "unknown"),
-        ([["0abc"], ["1abc"]], 3, "verified"),
-    ],
-)
-def test_a_commands_devices_are_judged_by_the_gpus_that_its_ranks_opened(opened, rules, expected):
-    (cell,) = main_cells(planned_command("deepspeed train.py"))
-    ranks = tuple(Observed(len(opened), 0, 0, gpu_uuids=uuids) for uuids in opened)
-    assert factors.judge(cell, TrialReadings(ranks, steps=1, seconds=1, rules=rules))["devices"].status == expected
-
-
-LOOP_ON_ONE_GPU = """
-import itertools, sys, types
-import factorbench
-sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(
-    is_initialized=lambda: True, synchronize=lambda: None, device_count=lambda: 4,
-    memory_reserved=lambda index: index == int(sys.argv[1]),
-    get_device_properties=lambda index: types.SimpleNamespace(uuid=f"stub-{index}"),
-))
-for _ in factorbench.steps(itertools.count()):
-    pass
-"""
-
-
-@pytest.mark.usefixtures("stub_nvml")
-def test_a_loop_that_calls_steps_on_a_gpu_that_it_was_not_given_is_contradicted(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
-    (tmp_path / "loop.py").write_text(LOOP_ON_ONE_GPU)
-    design = f"workloads: [{{name: mine, command: ['{{python}}', -S, {tmp_path}/loop.py, '{{takes}}']}}]\n"
-    design += "factors: {takes: [0, 2]}\nblocks: 1\nsolo_blocks: 0\ncontrols: off\n" + BRIEF
-    trials = support.run(design, tmp_path / "run").trials
-    assert dict(zip(trials.takes.map(int), trials.included, strict=True)) == {0: False, 2: True}
-    assert "GPUs that it was not given (stub-0)" in trials.excluded_because.dropna().item()

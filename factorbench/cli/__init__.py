@@ -1,13 +1,9 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` and `plan` start fast."""
 
 import atexit
-import contextlib
 import gc
-import os
 import signal
 import sys
-import tempfile
-from pathlib import Path
 from types import FrameType
 
 import typer
@@ -68,16 +64,6 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-def _keep_fonts_out_of_the_home_folder() -> None:
-    """Give matplotlib a temporary folder for its list of fonts, unless it already has one in the home folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "matplotlib")
-    if "MPLCONFIGDIR" not in os.environ and not os.path.exists(cache):
-        with contextlib.suppress(OSError):
-            (folder := Path(tempfile.gettempdir(), f"fonts-of-factorbench-{os.getuid()}")).mkdir(0o700, exist_ok=True)
-            if folder.lstat().st_uid == os.getuid():
-                os.environ["MPLCONFIGDIR"] = str(folder)
-
-
 def main() -> None:
     # Imports and run folders create millions of long-lived objects, which the default threshold would scan again and
     # again.
@@ -88,7 +74,6 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
     output.protect_streams()
-    _keep_fonts_out_of_the_home_folder()
     output.redact_errors(sys.argv[1:])
     try:
         app(prog_name="factorbench")

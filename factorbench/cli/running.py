@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -131,8 +132,19 @@ def run_and_show(
     raise typer.Exit(status)
 
 
+def _keep_fonts_out_of_the_home_folder() -> None:
+    """Give matplotlib a temporary folder for its list of fonts, unless it already has one in the home folder."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "matplotlib")
+    if "MPLCONFIGDIR" not in os.environ and not os.path.exists(cache):
+        with contextlib.suppress(OSError):
+            (folder := Path(tempfile.gettempdir(), f"fonts-of-factorbench-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+            if folder.lstat().st_uid == os.getuid():
+                os.environ["MPLCONFIGDIR"] = str(folder)
+
+
 def _show_result(finished: "Run", presentation: analysing.Presentation) -> bool:
     """Write the report and print the main results. Return whether the trials are sound and the gate is passed."""
+    _keep_fonts_out_of_the_home_folder()
     from factorbench.analysis import findings
     from factorbench.analysis.report import run_chapter, write
     from factorbench.store.reader import record_of

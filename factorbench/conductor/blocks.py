@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from factorbench.design.stopping import Assess, Precision
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import snapshot
 from factorbench.store import folder, writer
-from factorbench.store.records import GROUPS, RUN_FILE, RunRecord
+from factorbench.store.records import RUN_FILE, RunRecord
 from factorbench.store.redaction import Redactor
 
 Blocks = list[list[Group]]
@@ -90,8 +89,7 @@ def _noting_an_orderly_end(path: Path) -> Iterator[None]:
     try:
         yield
     except waiting.DeadlinePassed:
-        for partial in (path / GROUPS).glob(f"*{folder.PARTIAL}"):
-            shutil.rmtree(partial)
+        writer.remove_unfinished_groups(path)
         note()
         raise
     note()

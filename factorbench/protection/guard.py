@@ -17,10 +17,13 @@ _SPARE_BYTES = 256 << 20
 _SYNC_FROM_BYTES = 16 << 20
 
 
+def files_below(top: str) -> Iterator[str]:
+    return (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
+
+
 def stored_bytes(path: str) -> int:
     """Return the space that a file or a folder takes on its disk."""
-    below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return sum(512 * os.lstat(file).st_blocks for file in (path, *below))
+    return sum(512 * os.lstat(file).st_blocks for file in (path, *files_below(path)))
 
 
 def free_bytes(folder: str | int) -> int:
@@ -92,17 +95,17 @@ class Guard:
 
     def check_caches(self, action: Action, path: str) -> None:
         """Stop a launch that needs a cache that does not exist yet, or that would destroy an earlier download."""
-        if (cache := holder(path, self.rules.caches)) is None or holder(path, self.rules.writable):
-            if action == "rename" and not holder(path, self.rules.writable):
-                for cache in (cache for cache in self.rules.caches if cache in self.let_through):
-                    if is_inside(cache, path):
-                        raise self.refuse(cache, "private_cache")
+        if holder(path, self.rules.writable):
+            return
+        if (cache := holder(path, self.rules.caches)) is None:
+            for moved in self.rules.caches if action == "rename" else ():
+                if moved in self.let_through and is_inside(moved, path):
+                    raise self.refuse(moved, "private_cache")
         elif cache not in self.let_through:
             if action == "create":
                 raise self.refuse(cache, "make_cache")
         elif action not in ("create", "attributes", "link", "replace"):
-            below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-            at_risk = [path, *below] if action == "rename" else [path]
+            at_risk = [path, *files_below(path)] if action == "rename" else [path]
             is_whole_cache = path == cache and action in ("remove", "rename")
             if is_whole_cache or any(is_earlier_download(file, self.rules.begun) for file in at_risk):
                 raise self.refuse(cache, "private_cache")

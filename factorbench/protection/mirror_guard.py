@@ -41,17 +41,16 @@ class MirrorGuard(guard.Guard):
             self._unfold_wholly(self._walk(self.root + path, "enter", follows_link=True))
         for path in filter(os.path.exists, self.rules.prepared("copy_first")):
             self._make_private(mirrored := self._walk(self.root + path, "enter", follows_link=True))
-            for folder, _, names in os.walk(self._unfold_wholly(mirrored)):
-                for name in names:
-                    self._make_private(os.path.join(folder, name))
+            self._unfold_wholly(mirrored)
+            for file in guard.files_below(mirrored) if is_inside(mirrored, self.root) else ():
+                self._make_private(file)
 
-    def _unfold_wholly(self, top: str) -> str:
+    def _unfold_wholly(self, top: str) -> None:
         for folder, names, _ in os.walk(top) if is_inside(top, self.root) else ():
             self._partly_unfolded.discard(folder)
             for path in (os.path.join(folder, name) for name in names):
                 if (real := real_path_of(path)) and self._mirror.may_unfold(real):
                     self._mirror.unfold(path, wholly=True)
-        return top if is_inside(top, self.root) else os.devnull
 
     def answer(self, call: Call) -> int | None:
         if call.action == "ask":

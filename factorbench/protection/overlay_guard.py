@@ -5,7 +5,6 @@ import stat
 from collections.abc import Iterator
 
 from factorbench.protection import guard, kernel, overlay
-from factorbench.protection.overlay import Place
 from factorbench.protection.rules import SHARED_MEMORY, Rules, is_inside
 from factorbench.protection.watching import Action, Call
 
@@ -135,18 +134,18 @@ class OverlayGuard(guard.Guard):
         """Yield each path that the launch wrote or removed. A new folder stands for all that it holds."""
         for top, place in self._places.items():
             if place.upper and top != SHARED_MEMORY:
-                yield from self._changed_below(top, place, self._real + place.upper)
+                yield from self._changed_below(top, self._real + place.upper)
             if place.kind == "rebuilt":
                 yield from (path for path in self._made if os.path.dirname(path) == top and not os.path.lexists(path))
 
-    def _changed_below(self, folder: str, place: Place, upper: str) -> Iterator[str]:
+    def _changed_below(self, folder: str, upper: str) -> Iterator[str]:
         for entry in os.scandir(upper):
             path = os.path.join(folder, entry.name)
             if path in self._places or path == self.rules.hidden:
                 continue
             if entry.is_dir(follow_symlinks=False) and os.path.isdir(self._real + path):
                 if os.access(entry.path, os.R_OK | os.X_OK):
-                    yield from self._changed_below(path, place, entry.path)
+                    yield from self._changed_below(path, entry.path)
             elif path not in self._made or self._made[path] != self._identity(path):
                 yield path
 

@@ -58,9 +58,13 @@ def locked(path: Path) -> Iterator[None]:
             raise BadInput(f"{path}: another factorbench is running in this folder") from None
         except OSError:
             pass  # Lustre and NFS can be mounted without locks.
-        for partial in (path / GROUPS).glob(f"*{PARTIAL}"):
-            shutil.rmtree(partial)
+        remove_unfinished_groups(path)
         yield
+
+
+def remove_unfinished_groups(path: Path) -> None:
+    for partial in (path / GROUPS).glob(f"*{PARTIAL}"):
+        shutil.rmtree(partial)
 
 
 def replace_record(path: Path, record: RunRecord) -> None:

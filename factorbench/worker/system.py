@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
+from factorbench.protection import kernel
 from factorbench.protocol import ARM_VARIABLE, PROBE_MARK
 
 _PR_SET_PDEATHSIG = 1
@@ -59,11 +60,8 @@ def stop_shells_above() -> None:
 def join_network(pid: int) -> None:
     """Enter the network namespace of `pid` and the user namespace that owns it. The process must have one thread."""
     parent = os.getppid()
-    libc = ctypes.CDLL(None, use_errno=True)
-    with open(f"/proc/{pid}/ns/user") as user, open(f"/proc/{pid}/ns/net") as network:
-        for namespace in (user, network):
-            if libc.setns(namespace.fileno(), 0):
-                raise OSError(ctypes.get_errno(), f"cannot join {namespace.name}: {os.strerror(ctypes.get_errno())}")
+    kernel.join(pid, "user")
+    kernel.join(pid, "net")
     # A change of credentials clears the parent-death signal.
     die_with(parent)
 

@@ -14,6 +14,7 @@ from factorbench.conductor.launching import scratch
 from factorbench.conductor.launching.views import Protection, View, ViewRequest, bare_python
 from factorbench.errors import RunFailed
 from factorbench.protection import kernel
+from factorbench.protection.rules import holder
 
 SCRATCH_VARIABLE = "FACTORBENCH_SCRATCH"
 LEAKED = "a write got through"
@@ -88,7 +89,7 @@ def _scratch_parents(folder: str, beside: str | None) -> list[str]:
 
     def unfitness(parent: str) -> tuple[bool, bool]:
         existing = next(path for path in (Path(parent), *Path(parent).parents) if path.exists())
-        mount = next((mounts[str(path)] for path in (existing, *existing.parents) if str(path) in mounts), None)
+        mount = mounts.get(holder(str(existing), mounts) or "/")
         return existing.stat().st_dev != os.stat(folder).st_dev, mount is not None and mount.kind == "tmpfs"
 
     return sorted(dict.fromkeys(map(os.path.realpath, [*usual, *filter(None, [beside])])), key=unfitness)

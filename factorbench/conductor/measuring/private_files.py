@@ -98,7 +98,7 @@ class FileRules:
         """
         if not reports:
             return None
-        events = [Event(*event) for report in reports for event in report.events]
+        events = [event for report in reports for event in report.events]
         trial.files = _summary(reports, events, folder)
         if cause := _lack_of_space(reports, events, folder, output or ""):
             return cause
@@ -167,9 +167,9 @@ def _lack_of_space(reports: Sequence[ViewReport], events: Sequence[Event], folde
         )
     for report in reports:
         if report.is_disk_full or (_NO_SPACE.search(output) and "/dev/shm" not in output and report.changed):
-            largest = ", ".join(_listed(report.changed, folder)[:3]) or "temporary files"
+            written = ", ".join(_listed(report.changed, folder)[:3]) or "temporary files"
             return (
-                f"what it wrote ({largest}) filled the disk of {report.scratch_parent}, which holds its private files; "
+                f"what it wrote ({written}) filled the disk of {report.scratch_parent}, which holds its private files; "
                 f"they have been removed. Make it write less, or {elsewhere}"
             )
     return None

@@ -17,7 +17,7 @@ from factorbench.design.plan import Group, Plan, check_names
 from factorbench.errors import BadInput
 from factorbench.hardware import topology
 from factorbench.store import folder
-from factorbench.store.records import GROUPS, RUN_FILE, Machine, RunRecord, Software
+from factorbench.store.records import RUN_FILE, Machine, RunRecord, Software
 from factorbench.store.redaction import Redactor
 
 RUNS = Path("runs")
@@ -154,7 +154,7 @@ def blocks_left(
 
 
 def has_results(path: Path | None) -> bool:
-    return path is not None and (path / RUN_FILE).exists() and any((path / GROUPS).glob("*[0-9]/*.json"))
+    return path is not None and (path / RUN_FILE).exists() and any(folder.committed(path))
 
 
 def advice(path: Path | None) -> str:
