@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from itertools import combinations
+from pathlib import Path
 from unittest import mock
 
 import factorbench
@@ -19,6 +20,8 @@ from factorbench.hardware.host import Host, this_host
 from factorbench.hardware.topology import Gpu, Inventory
 from factorbench.protocol import Job
 
+ROOT = Path(__file__).parents[1]
+DOUBLES, FIXTURES, RAW = ROOT / "tests/doubles", ROOT / "tests/fixtures", ROOT / "data/raw"
 BRIEF = "timing: {rounds: 3, steps: 2, warm_up_seconds: 0, lead_in_seconds: 0}\n"
 _CHECKED = {}
 

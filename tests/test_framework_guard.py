@@ -3,7 +3,8 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+
+from tests.support import ROOT
 
 TESTS = """
 import subprocess, sys
@@ -28,7 +29,7 @@ def pytest_output(folder, files, *options):
     for name, text in ({"jax.py": "", "torch.py": "", "pytest.ini": "[pytest]\nmarkers = framework"} | files).items():
         (folder / name).write_text(text)
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[1])]),
+        "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     line = [sys.executable, "-m", "pytest", "-p", "tests.framework_guard", "-q", *options]

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support import ROOT
+
 LINKED_FOLDERS = ("analysis", "experiments", "workloads")
 # Everything else in the repository plays no part in a build.
 BUILD_INPUTS = ("pyproject.toml", "setup.py", "README.md", "LICENSE", "factorbench", *LINKED_FOLDERS)

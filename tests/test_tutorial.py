@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import factorbench
-
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
 
 
 @pytest.mark.framework

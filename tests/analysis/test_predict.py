@@ -1,0 +1,101 @@
+"""Predictions from one device, against hand calculations."""
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from factorbench import analysis
+from factorbench.errors import BadInput
+from factorbench.links.named import NAMED
+from tests.support import RAW, command
+
+
+def table(**changes):
+    """A step of 100 ms, with 10 MB that are ready 40 ms before the backward pass ends, and 20 MB at its end."""
+    row = {"workload": "mine", "step_seconds": 0.1, "bucket_bytes": [10e6, 20e6], "bucket_slack_seconds": [0.04, 0]}
+    return pd.DataFrame([row | changes])
+
+
+def milliseconds(source, devices, link):
+    (row,) = analysis.predict(source, devices, link).itertuples()
+    return pytest.approx([1000 * row.low_seconds, 1000 * row.step_seconds, 1000 * row.high_seconds])
+
+
+def test_the_bounds_are_full_overlap_and_none_and_a_gpu_pays_half_of_what_overlaps():
+    assert milliseconds(table(), 2, "1GB/s") == [120, 125, 130]
+    assert milliseconds(table(), 4, "1GB/s") == [130, 137.5, 145]
+    assert milliseconds(table(), 1, "1GB/s") == [100, 100, 100]
+
+
+def test_buckets_queue_on_a_slow_link():
+    assert milliseconds(table(), 2, "100MB/s") == [360, 380, 400]
+
+
+def test_a_cpu_pays_for_the_overlapped_bytes_with_its_measured_processor_time():
+    assert milliseconds(table(processor_seconds_per_byte=1e-10, copy_seconds=0.002), 2, "1GB/s") == [122, 123, 132]
+
+
+def test_a_host_bound_steps_slack_hides_a_link_until_it_is_used_up():
+    assert milliseconds(table(busy_share=0.4), 2, "1GB/s") == [100, 100, 130]
+    # 40 ms of kernels, of which 16 follow the first bucket, and 300 ms on the link.
+    assert milliseconds(table(busy_share=0.4), 2, "100MB/s") == [324, 332, 400]
+
+
+def test_the_slowest_link_keeps_exactly_95_percent():
+    (row,) = analysis.slowest_links(table(), 2).itertuples()
+    allowed_seconds = 0.1 / 0.95 - 0.1
+    rates = [row.low_bytes_per_second, row.bytes_per_second, row.high_bytes_per_second]
+    assert rates == pytest.approx([size / allowed_seconds for size in (20e6, 25e6, 30e6)])
+    assert row.link == "host"
+
+
+def test_no_link_suffices_where_copying_the_gradients_alone_costs_over_5_percent():
+    (row,) = analysis.slowest_links(table(copy_seconds=0.01), 2).itertuples()
+    assert pd.isna(row.bytes_per_second)
+    assert pd.isna(row.link)
+
+
+@given(
+    st.lists(st.tuples(st.floats(4, 1e9), st.floats(0, 0.1)), min_size=1, max_size=8),
+    st.floats(0, 1),
+    st.integers(1, 1024),
+    st.sampled_from([*NAMED, "1mbit", "free"]),
+)
+def test_a_prediction_lies_between_its_bounds_and_is_never_faster_than_one_device(buckets, busy_share, devices, link):
+    sizes, slacks = map(list, zip(*buckets, strict=True))
+    source = table(bucket_bytes=sizes, bucket_slack_seconds=sorted(slacks, reverse=True), busy_share=busy_share)
+    (row,) = analysis.predict(source, devices, link).itertuples()
+    assert 0.1 <= row.low_seconds <= row.step_seconds <= row.high_seconds
+    assert 0 < row.efficiency <= 1
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "cause"),
+    [
+        (table().drop(columns="bucket_bytes"), {}, "no column 'bucket_bytes'"),
+        (table(bucket_bytes="[1]"), {}, "for each bucket"),
+        (table(step_seconds=-1), {}, "step_seconds is '-1'"),
+        (table(busy_share=40), {}, "from 0 to 1"),
+        (table(devices=2), {}, "buckets.csv"),
+        (table(), {"devices": [0]}, "devices: expected a whole number"),
+        (table(), {"links": ["infiniband"]}, "unknown link"),
+    ],
+)
+def test_bad_input_to_a_prediction_is_refused_with_its_cause(source, options, cause):
+    with pytest.raises(BadInput, match=cause):
+        analysis.predict(source, **options)
+
+
+@pytest.mark.parametrize(
+    ("run", "cause"), [("precision-cuda-001", "profile: on"), ("characterize-cuda-001", "recorded its buckets")]
+)
+def test_a_run_without_buckets_says_what_it_lacks(run, cause):
+    outcome = command("predict", RAW / run)
+    assert outcome.status == 2
+    assert cause in outcome.err
+
+
+def test_the_plot_marks_every_named_link():
+    (axes,) = analysis.efficiency_plot(table()).axes
+    assert {text.get_text() for text in axes.texts} == set(NAMED)

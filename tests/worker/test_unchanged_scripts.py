@@ -1,0 +1,68 @@
+"""The hook, on a real torch script whose clock gives exact step times."""
+
+import json
+import sys
+
+import pytest
+
+from factorbench.analysis import findings
+from factorbench.store.reader import attempts_of
+from tests import support
+from tests.support import DOUBLES
+
+pytestmark = pytest.mark.framework
+SCRIPT = DOUBLES / "unchanged_script.py"
+TIMING = "timing: {rounds: 9, steps: 4, warm_up_seconds: 0}\nplatform: cpu\nblocks: 1\n"
+STEP_SECONDS = {
+    "plain": 0.01,
+    "slow no_learning validate frozen_layer new_optimizer catches_everything": 0.012,
+    "two_optimizers accumulate workers checkpoint": 0.03,
+    "scaler bf16 compile": 0.01,
+}
+PLAIN, NOT_LEARNING, ACCUMULATING, COMPILED = STEP_SECONDS
+
+
+def design(*command, **factors):
+    workload = {"name": "mine", "command": [*map(str, command)], "measure": "steps"}
+    return f"workloads: {json.dumps([workload])}\nfactors: {json.dumps(factors)}\n"
+
+
+def test_each_kind_of_loop_gives_its_optimizer_steps_time_and_what_it_ran(tmp_path):
+    """One test, since each launch costs an import of torch."""
+    text = design(sys.executable, SCRIPT, "{words}", words=list(STEP_SECONDS))
+    done = support.run(text + TIMING + "schedule: solo", tmp_path)
+    trials = done.trials.set_index("words")
+    assert trials.error.dropna().tolist() == []
+    assert trials.step_seconds.to_dict() == pytest.approx(STEP_SECONDS)
+    # The scaler skips every fifth step, and each of those is a step all the same.
+    assert trials.skipped_steps[COMPILED] == pytest.approx(trials.steps[COMPILED] / 5, abs=1)
+
+    result = findings.of_run(done)
+    programs = result.tables["programs"].set_index("arm").rename(lambda arm: arm.removeprefix("words="))
+    assert programs.precision.to_dict() == dict.fromkeys(STEP_SECONDS, "fp32") | {COMPILED: "bf16"}
+    assert programs.compiler.to_dict() == dict.fromkeys(STEP_SECONDS, "none") | {COMPILED: "torch.compile"}
+    assert programs.optimizers[ACCUMULATING] == "ExtendedSgd and Adam"
+    assert set(programs.index[programs.left_out_steps > 0]) == {NOT_LEARNING, ACCUMULATING}
+    assert set(programs.interpreter) == {sys.executable}
+
+    (warning,) = [warning for warning in result.warnings if "share a seed" in warning]
+    assert warning.startswith(f"`words={NOT_LEARNING}` and `words=plain`")
+    assert "takes 1.200× as long as plain for an optimizer step" in support.command("effects", tmp_path).out
+
+
+def test_ranks_stay_in_step_when_only_one_saves_and_the_optimizer_wraps_another(tmp_path):
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2
+    done = support.run(design(*launcher, SCRIPT, "checkpoint") + TIMING + "timeout: 2m", tmp_path)
+    ((trial,),) = [attempt.trials for attempt in attempts_of(done)]
+    assert (trial.error, [rank.replicas for rank in trial.ranks]) == (None, [2, 2])
+    assert trial.seconds / trial.steps == pytest.approx(0.01)
+    assert trial.left_out_seconds == pytest.approx(2.01 * trial.left_out_steps)
+    assert trial.left_out_steps > 0
+
+
+def test_scripts_take_turns_and_a_precision_that_is_ignored_is_contradicted(tmp_path):
+    # The script does not know the word fp16.
+    text = design(sys.executable, SCRIPT, "{precision}", precision=["bf16", "fp16"])
+    trials = support.run(text + TIMING, tmp_path).trials.set_index("precision")
+    assert trials["evidence.precision"].to_dict() == {"bf16": "verified", "fp16": "contradicted"}
+    assert set(trials.schedule) == {"turns"}
