@@ -28,6 +28,7 @@ def _launch(level: str) -> Callable[[int], float]:
     from factorbench.hardware import cores
     from factorbench.protocol import Job, Turn
     from factorbench.worker import loop, system, torch_backend
+    from factorbench.worker.background import Background
 
     scratch, parent = tempfile.mkdtemp(), os.getpid()
     # Rank 0 tells rank 1 through this pipe how many steps to take.
@@ -39,13 +40,14 @@ def _launch(level: str) -> Callable[[int], float]:
     levels = {"size": "small", "precision": "fp32", "compiler": "none", "interconnect": level}
     job = Job(WORKLOAD, "torch", "cpu", batch, 2, seed=1, levels=levels, rank=rank, scratch=scratch)
     stepper = torch_backend.start(job)
+    clock = loop.Clock(stepper, Background())
     gc.freeze()
     while rank:
-        loop.take_turn(stepper, Turn(int.from_bytes(os.read(read_end, 4))))
+        stepper.run(clock.take(Turn(int.from_bytes(os.read(read_end, 4)))))
 
     def take(steps: int) -> float:
         os.write(write_end, steps.to_bytes(4))
-        return loop.take_turn(stepper, Turn(steps)).seconds
+        return stepper.run(clock.take(Turn(steps))).seconds
 
     take(WARM_UP_STEPS)
     return take

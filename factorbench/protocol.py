@@ -9,6 +9,8 @@ import sys
 from dataclasses import asdict, dataclass, field
 from typing import Any, get_args
 
+from factorbench.store.readings import Buckets, Communication, GpusTraced, Observed, Script, Work
+
 EMULATED = "emulated@"
 NO_STAND_IN = f"{EMULATED}none"
 """DDP on one rank with the all-reduce that real ranks use. The cost of the stand-in's hook is measured against it."""
@@ -21,6 +23,8 @@ LINK_COUNTERS = (
 )
 """What a stand-in counts: the bytes that it was given and that it moved, the time that the link would take and the
 time that it took, and the time by which it held up the steps for longer than the link would."""
+OPTIMIZER_STEPS = "optimizer steps"
+"""The unit of work of a script whose steps the hook finds."""
 EXCHANGED_BYTES = "all_to_all.bytes"
 """The counter of the bytes that a rank sent to other ranks by all-to-all."""
 
@@ -66,21 +70,31 @@ class Job:
     def local_devices(self) -> int:
         return self.real_devices // max(1, len(self.addresses))
 
+    @property
+    def runs_users_code(self) -> bool:
+        return self.workload.endswith(".py")
+
 
 @dataclass(frozen=True)
 class Hello:
     rank: int
     ranks: int | None = None
     """The number of ranks. Only a user's loop reports it, since there the user's launcher decides it."""
-    is_hook: bool = False
-    """Whether the steps are those that the hook finds in an unchanged script."""
 
 
 @dataclass(frozen=True)
 class Ready:
-    """The model is built and the rank waits for its first turn."""
+    """The rank waits for its first turn, and says what it can do."""
 
     at: float
+    unit: str | None = None
+    """What its turns count, if that is not the unit that the design names."""
+    may_read_ahead: bool = False
+    """Whether it may have an input queue. One that holds its batches in memory has none, and need not be watched."""
+    may_end: bool = False
+    """Whether it may end by itself, so that its evidence cannot wait until its last turn."""
+    can_trace: bool = True
+    """Whether it can show what its GPUs do."""
 
 
 @dataclass(frozen=True)
@@ -94,23 +108,23 @@ class Turn:
     to_target: bool = False
     """Whether an evaluation follows. If so, the turn lasts until the input queues are full, and may diverge."""
     cores: list[int | None] = field(default_factory=list)
-    """For each rank of a user's loop, the core on which that rank of the previous arm ended its turn."""
+    """For each rank, the core on which that rank of the previous arm ended its turn."""
 
 
 @dataclass(frozen=True)
 class TurnDone:
-    """One rank's result of a turn. Only `lead_in_seconds` includes the lead-in."""
+    """One rank's result of a turn. Only the fields that are named after the lead-in include it."""
 
-    seconds: float
-    lead_in_seconds: float
-    units: int | float
-    step_seconds: list[float]
-    losses: list[float]
-    skipped_steps: int
-    compiled_graphs: int
+    seconds: float = 0
+    lead_in_seconds: float = 0
+    units: int | float = 0
+    step_seconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    skipped_steps: int = 0
+    compiled_graphs: int = 0
     """The number of graphs that were compiled during this turn."""
-    socket_bytes: int | None
-    shm_bytes: int
+    socket_bytes: int | None = None
+    shm_bytes: int = 0
     input_wait_seconds: float | None = None
     """The time spent waiting for batches. It is None if they are a list in memory, so that nothing reads ahead."""
     at_work: str | None = None
@@ -158,48 +172,12 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Work:
-    """The work of one step on one device."""
-
-    flops: int
-    """The FLOPs of matmuls, convolutions, recurrent layers and attention, which are counted exactly."""
-    other_flops: int
-    operand_bytes: int
-    uncounted: list[str]
-    class_seconds: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Communication:
-    bucket_bytes: list[int]
-    bucket_slack_seconds: list[float]
-    """For each bucket, how long the backward pass continues after the bucket is full."""
-    latency_seconds: float
-    largest_bucket_seconds: float
-    synced_step_seconds: float
-    unsynced_step_seconds: float
-
-
-@dataclass(frozen=True)
-class Buckets:
-    """The buckets that DDP would make of a one-device step, from which steps on several devices are predicted."""
-
-    bucket_bytes: list[int]
-    bucket_slack_seconds: list[float]
-    """For each bucket, how long the backward pass goes on once it is full."""
-    copy_seconds: float
-    """The time that DDP would take to copy the gradients into the buckets."""
-    processor_seconds_per_byte: float | None = None
-    """On the CPU, the processor time that sending and receiving one byte takes from the rank."""
-
-
-@dataclass(frozen=True)
 class Profiled:
-    """The fields of `Work` and of `Communication`, where the backend can give them."""
+    """The parts of a profile that the rank can give."""
 
-    work: dict[str, Any] | None = None
-    communication: dict[str, Any] | None = None
-    buckets: dict[str, Any] | None = None
+    work: Work | None = None
+    communication: Communication | None = None
+    buckets: Buckets | None = None
     all_reduce_curve: list[tuple[int, float]] | None = None
     """For a bare all-reduce, the bytes and the seconds of messages of rising size."""
 
@@ -212,17 +190,6 @@ class TraceGpus:
 
 
 @dataclass(frozen=True)
-class GpusTraced:
-    """What the profiler saw on each GPU of one process. The lists are empty if it saw no kernel."""
-
-    compute_seconds: list[float] = field(default_factory=list)
-    """For each GPU, the time in which a copy or any kernel other than a collective ran."""
-    collective_seconds: list[list[float]] = field(default_factory=list)
-    """For each GPU and each collective in order, the time for which it ran with no computation beside it."""
-    graph_launches: int | None = None
-
-
-@dataclass(frozen=True)
 class Observe:
     """A request for `Observed`, after which the rank waits for more requests."""
 
@@ -230,54 +197,6 @@ class Observe:
 @dataclass(frozen=True)
 class Finish:
     """A request for `Observed`, after which the rank exits."""
-
-
-@dataclass(frozen=True)
-class Script:
-    """What the hook saw of an unchanged script, beside its arithmetic."""
-
-    profiled: bool
-    """Whether a step could be profiled. Otherwise its arithmetic and its compiler are unknown."""
-    optimizers: list[str]
-    seed: str
-    batch: str | None
-    """A text that is the same for two scripts that begin with the same batch."""
-    backward_passes: int
-    """The number of backward passes in a step."""
-    tunes_convolutions: bool
-
-
-@dataclass(frozen=True)
-class Observed:
-    """What a rank read back from the running program, which may differ from what it was asked to do."""
-
-    replicas: int
-    """The number of devices that share each step, as the framework counts them."""
-    parameters: int
-    gradient_bytes: int
-    batch: int | None = None
-    threads: int | None = None
-    cores: list[int] | None = None
-    gpu_uuids: list[str] = field(default_factory=list)
-    multiply_adds: dict[str, int] = field(default_factory=dict)
-    """The number of multiply-adds in the recorded matmuls and convolutions, by the dtype of their operands."""
-    tf32: dict[str, bool] = field(default_factory=dict)
-    """For `matmul` and `convolution`: whether a float32 test product came back rounded to TF32."""
-    compiled_graphs: int = 0
-    parallelism: str | None = None
-    local_parameters: int | None = None
-    least_sent_bytes: int | None = None
-    """The fewest bytes that all ranks together must send in a step. It is None for a ring all-reduce of gradients."""
-    host: str | None = None
-    readings: dict[str, Any] = field(default_factory=dict)
-    """What the backend's own module for a factor read back, as JSON, by the name of the factor."""
-    script: Script | None = None
-
-    def __post_init__(self) -> None:
-        fields: object = self.script
-        if isinstance(fields, dict):
-            # It came over a channel, as JSON.
-            object.__setattr__(self, "script", Script(**fields))
 
 
 @dataclass(frozen=True)
@@ -295,9 +214,13 @@ class CannotCapture(Exception):
 Request = Turn | Rest | Evaluate | Profile | TraceGpus | Observe | Finish
 Message = Request | Hello | Ready | TurnDone | Rested | Evaluated | Profiled | GpusTraced | Observed | Failed
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
+_NESTED = {"script": Script, "work": Work, "communication": Communication, "buckets": Buckets}
+"""The class of each field of a message that is a record itself."""
 CONTROL_VARIABLE = "FACTORBENCH_CONTROL"
 """The environment variable that gives a user's command the path of the control socket."""
-EVENTS_VARIABLE, TIMES_STEPS_VARIABLE = "_FACTORBENCH_EVENTS", "_FACTORBENCH_TIMES_STEPS"
+LEVELS_VARIABLE = "_FACTORBENCH_LEVELS"
+"""The variable that tells the hook to time a script's steps. It holds the levels that the hook must apply, as JSON."""
+EVENTS_VARIABLE = "_FACTORBENCH_EVENTS"
 CHECKOUT_VARIABLE, WORKTREE_VARIABLE = "_FACTORBENCH_CHECKOUT", "_FACTORBENCH_WORKTREE"
 """The variables that `worker/hook/startup/sitecustomize.py` reads."""
 TRUNCATION_MARK = "[factorbench truncated the middle of this log"
@@ -341,4 +264,9 @@ class Channel:
                 raise EOFError
             self._buffer += data
         *lines, self._buffer = self._buffer.split(b"\n", max_messages)
-        return [_KINDS[kind](**fields) for kind, fields in map(json.loads, lines)]
+        return [_decoded(*json.loads(line)) for line in lines]
+
+
+def _decoded(kind: str, fields: dict[str, Any]) -> Message:
+    records = {name: record(**fields[name]) for name, record in _NESTED.items() if fields.get(name)}
+    return _KINDS[kind](**fields | records)

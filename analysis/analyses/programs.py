@@ -12,8 +12,8 @@ from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.words import duration, number
 from factorbench.design.factors import precision
-from factorbench.design.factors.base import Program
 from factorbench.store.reader import attempts_of, in_design_order, main_trials
+from factorbench.store.readings import Program
 from factorbench.store.records import LossWindow, Trial
 
 _MAX_NAMED_PACKAGES = 6

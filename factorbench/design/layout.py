@@ -48,33 +48,17 @@ class DeviceLayout:
         self._pools = [cores.at_least(ranks * self._cores_per_rank, node.cores) for node in host.nodes]
 
     def cell(self, workload: Workload, levels: Mapping[str, str]) -> Cell:
-        devices, spec, batch = int(levels["devices"]), workload.spec, 1
+        devices = int(levels["devices"])
         if workload.command:
-            # A fixed level that no placeholder names is meant for the other workloads.
-            kept = {*self._design.factors, *workload.command.placeholders}
-            kept |= {name for name in levels if factors.is_known(name) and factors.named(name).for_commands != "never"}
-            levels = {name: level for name, level in levels.items() if name in kept}
+            levels, batch, threads = self._levels_of_command(workload, levels), 0, 0
         else:
-            # Under `auto` the plan holds the workload's own batch, and the run multiplies it.
-            given = None if levels.get("batch") == AUTO_BATCH else levels.get("batch")
-            batch_level = int(given or workload.batch or spec.batch[levels["size"]])
-            batch = batch_level // devices if self._design.scaling == "strong" and spec.trains else batch_level
-            levels = {
-                **levels,
-                "compiler": compiler.in_framework(levels["compiler"], workload.framework),
-                "batch": str(batch_level),
-            }
+            levels, threads = self._levels_of_trainer(workload, levels), self.threads
+            batch = int(levels["batch"]) // (
+                devices if self._design.scaling == "strong" and workload.spec.trains else 1
+            )
         link = self._link(levels["interconnect"]) if devices > 1 and "interconnect" in levels else None
         node_count = nodes.count(levels.get("nodes", "1"), 1 if link else devices, self._max_devices_per_node)
-        cell = Cell(
-            definition=workload,
-            platform=self._design.platform,
-            levels=levels if workload.command else self._known(levels),
-            batch=batch,
-            threads=self.threads,
-            nodes=node_count,
-            link=link,
-        )
+        cell = Cell(workload, self._design.platform, levels, batch, threads, nodes=node_count, link=link)
         for node in range(min(node_count, len(self._host.nodes))):
             cell = self._with_node_devices(cell, node)
         return cell
@@ -98,17 +82,21 @@ class DeviceLayout:
             links=cell.links + topology.between([gpu.index for gpu in gpus], host.inventory.links),
         )
 
-    def _known(self, levels: Mapping[str, str]) -> dict[str, str]:
-        """Return the levels without the fixed ones that are meant only for commands."""
-        return {
-            name: level
-            for name, level in levels.items()
-            if name in self._design.factors or not self._is_for_commands(name)
-        }
+    def _levels_of_command(self, workload: Workload, levels: Mapping[str, str]) -> dict[str, str]:
+        """Leave out the fixed levels that no placeholder names and that are meant for the other workloads."""
+        kept = {*self._design.factors, *workload.placeholders}
+        kept |= {name for name in levels if factors.is_known(name) and factors.named(name).for_commands != "never"}
+        return {name: level for name, level in levels.items() if name in kept}
 
-    def _is_for_commands(self, name: str) -> bool:
-        is_taken_over = name in factors.YIELD_TO_PLACEHOLDERS and name in self._design.placeholders
-        return is_taken_over or name == revision.NAME or not factors.is_known(name)
+    def _levels_of_trainer(self, workload: Workload, levels: Mapping[str, str]) -> dict[str, str]:
+        """Leave out the fixed levels that are meant for commands, and fill in the workload's batch and compiler."""
+        # Under `auto` the plan holds the workload's own batch, and the run multiplies it.
+        given = None if levels.get("batch") == AUTO_BATCH else levels.get("batch")
+        kept = {name: levels[name] for name in levels if name in self._design.factors or not _is_for_commands(name)}
+        return kept | {
+            "compiler": compiler.in_framework(levels["compiler"], workload.framework),
+            "batch": str(given or workload.batch or workload.spec.batch[levels["size"]]),
+        }
 
     def skip_reason(self, cell: Cell) -> str | None:
         """Return why `cell` cannot run here, or None if it can."""
@@ -120,17 +108,21 @@ class DeviceLayout:
                 return f"its curve comes from {real_level}, which cannot run: {reason}"
         # `nodes` is checked first, since a lack of nodes would otherwise be reported as a lack of devices.
         for name in sorted(cell.levels, key=lambda name: name != "nodes"):
-            if not cell.definition.command and self._is_for_commands(name):
-                return f"the factor {name} applies only to commands"
             factor = factors.acting_on(cell, name)
             if factor.frameworks is not None and cell.framework not in factor.frameworks:
-                return f"{name} applies to {' and '.join(framework.name for framework in factor.frameworks)} only"
+                if not (trainers := [framework.name for framework in factor.frameworks if framework.backend]):
+                    return f"the factor {name} applies only to commands"
+                return f"{name} applies to {' and '.join(trainers)} only"
             if reason := factor.skip_reason(cell, self._host):
                 return reason
-        if cell.definition.command:
+        if not cell.framework.backend:
             return None
         if self._design.scaling == "strong" and cell.trains and int(cell.levels["batch"]) % cell.devices:
             return f"a global batch of {cell.levels['batch']} does not divide among {cell.devices} devices"
         if (framework := cell.framework.name) not in self._host.interpreters:
             return f"{framework} is not installed; `make setup` or the package's [{framework}] extra adds it"
         return self._host.unusable.get(framework) or cell.definition.spec.skip_reason(cell.platform, cell.levels)
+
+
+def _is_for_commands(name: str) -> bool:
+    return name == revision.NAME or not factors.is_known(name)

@@ -1,6 +1,7 @@
 """A design as it applies to one platform, with every value checked and in its standard spelling."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Literal
@@ -18,8 +19,6 @@ AUTO_BATCH = "auto"
 EMPTY_LEVEL = "(empty)"
 """The name of the level `""` in every record, table and sentence. A program is given the empty text itself."""
 UNNAMED_UNIT = "units"
-OPTIMIZER_STEPS = "optimizer steps"
-"""The unit of work of a script whose steps the hook found."""
 _PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_][\w.-]*\})\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 
 
@@ -131,6 +130,42 @@ class Workload(_Frozen):
         return bool(self.file or self.command)
 
     @property
+    def is_hooked(self) -> bool:
+        """Whether the hook runs inside it, to find its steps and to apply levels."""
+        return self.command is not None and self.command.measure == "steps"
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return self.command.arguments if self.command else ()
+
+    @property
+    def placeholders(self) -> set[str]:
+        return self.command.placeholders if self.command else set()
+
+    def filled(self, values: Mapping[str, str]) -> list[str]:
+        return self.command.filled(values) if self.command else []
+
+    @property
+    def why_solo(self) -> str | None:
+        """The reason why its trials can never take turns."""
+        if self.goal:
+            return "each trial trains to its target"
+        if self.data:
+            return "an input pipeline would fill while its arm waited"
+        return "a command runs to its end" if self.command and not self.command.may_take_turns else None
+
+    @property
+    def output_rules(self) -> tuple[OutputRule, ...]:
+        return self.command.evidence if self.command else ()
+
+    @property
+    def folders(self) -> list[str]:
+        """The folder in which the user's code runs, and any other in which it lies. A built-in workload has none."""
+        if self.command:
+            return [self.command.folder]
+        return [os.getcwd(), os.path.dirname(self.file)] if self.file else []
+
+    @property
     def label(self) -> str:
         """The name by which designs and results refer to the workload."""
         is_plain = self.is_own or self.framework == frameworks.DEFAULT.name
@@ -209,8 +244,12 @@ class Design(_Frozen):
         return self.factors.get(factor) or ((self.fixed[factor],) if factor in self.fixed else ())
 
     @property
+    def commands(self) -> dict[str, Command]:
+        return {workload.label: workload.command for workload in self.workloads if workload.command}
+
+    @property
     def placeholders(self) -> set[str]:
-        return {name for workload in self.workloads if workload.command for name in workload.command.placeholders}
+        return {name for workload in self.workloads for name in workload.placeholders}
 
     def finds_batch(self, workload: Workload) -> bool:
         """Return whether the run searches for this workload's batch. A bare kernel and a command keep their own."""

@@ -257,7 +257,7 @@ def _check_batch(levels: tuple[str, ...], listed: tuple[Workload, ...], node: No
             raise workloads_node.error("a workload has its own `batch`, and the design sets one for all; remove one")
     elif len(levels) > 1:
         raise node.error("batch 'auto' is the same in every cell, so it belongs under `fixed`, by itself")
-    elif any(workload.command and "batch" in workload.command.placeholders for workload in listed):
+    elif any("batch" in workload.placeholders for workload in listed):
         raise node.error("batch 'auto' cannot fill a command's {batch}; give `batch: auto` to each other workload")
 
 
@@ -276,7 +276,7 @@ def _own_factors(listed: tuple[Workload, ...], nodes: Mapping[str, Node], worklo
 
     If the design also has workloads that are not commands, a built-in factor keeps its usual meaning and levels.
     """
-    named = {name for workload in listed if workload.command for name in workload.command.placeholders}
+    named = {name for workload in listed for name in workload.placeholders}
     for name in sorted(named - nodes.keys() - set(_GIVEN_TO_COMMANDS)):
         cause = unknown("placeholder", name, [*nodes, *_GIVEN_TO_COMMANDS])
         raise workloads_node.error(f"{cause} (a factor's name fills it; write {{{{{name}}}}} for the text itself)")
@@ -284,7 +284,7 @@ def _own_factors(listed: tuple[Workload, ...], nodes: Mapping[str, Node], worklo
     command_factors = {name for name in (named & nodes.keys()) - always_ours if not name.startswith("env.")}
     if all(workload.command for workload in listed):
         return command_factors
-    return command_factors - (factors.BUILT_IN.keys() - set(factors.YIELD_TO_PLACEHOLDERS))
+    return command_factors - factors.BUILT_IN.keys()
 
 
 def _levels(name: str, node: Node, command_factors: Collection[str]) -> tuple[str, ...]:
@@ -312,8 +312,9 @@ def _fixed(
     levels: Mapping[str, tuple[str, ...]], platform: str, only_commands: bool, command_factors: Collection[str]
 ) -> dict[str, str]:
     """Return the defaults of the factors that the design does not name, and the single levels that it gives."""
-    taken_over = set(command_factors) & set(factors.YIELD_TO_PLACEHOLDERS)
-    named = {factor: levels[name] for name, factor in factors.BUILT_IN.items() if name in levels.keys() - taken_over}
+    named = {
+        factor: levels[name] for name, factor in factors.BUILT_IN.items() if name in levels.keys() - command_factors
+    }
     defaults = {
         name: level
         for name, factor in factors.BUILT_IN.items()

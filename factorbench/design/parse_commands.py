@@ -68,7 +68,7 @@ def _pattern(text: str) -> str:
 def _with_commits(workload: Workload, levels: tuple[str, ...], node: Node) -> Workload:
     command = workload.command
     assert command is not None
-    if revision.NAME in command.placeholders:
+    if revision.NAME in workload.placeholders:
         return workload
     try:
         repository = git.top_folder(command.folder)

@@ -2,8 +2,6 @@
 
 import os
 import random
-import shutil
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -17,6 +15,7 @@ from factorbench.design.model import Design, Workload
 from factorbench.design.parse import DesignFile, check_size
 from factorbench.design.resolving import ResolvedDesign, resolve_for_host
 from factorbench.errors import BadInput
+from factorbench.frameworks import WITH_BACKEND
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 from factorbench.links.curve import Link
@@ -81,7 +80,7 @@ class Plan:
 
     @property
     def frameworks(self) -> list[str]:
-        return sorted({entry.cell.framework.name for entry in self.entries if entry.cell.framework.backend})
+        return sorted({entry.cell.framework.name for entry in self.entries} & WITH_BACKEND.keys())
 
     def with_batches(self, multiples: Mapping[str, float]) -> "Plan":
         """Return the plan with each named workload's batch multiplied, in all of its cells and controls."""
@@ -123,15 +122,9 @@ class Plan:
         workload = self.groups[group][0].cell.definition
         if self.design.schedule == "solo":
             return "solo", None
-        if reason := _why_solo(workload):
-            return "solo", reason
-        if workload.command and workload.command.measure == "steps":
-            return "turns", "unless it steps no torch optimizer, or is found to read its input ahead"
-        if workload.command and not scripts.calls_steps(workload):
-            return "solo", "a command runs to its end, and no script of this one was seen to call factorbench.steps"
-        if workload.is_own and len(self.groups[group]) > 1:
-            return "turns", "unless its loop is found to read its input ahead"
-        return "turns", None
+        if workload.why_solo:
+            return "solo", workload.why_solo
+        return scripts.expected_schedule(workload, arms=len(self.groups[group]))
 
     def workload_of(self, group: str) -> str:
         """Return the label of the workload with which a group stops. For a control, that is the twin's workload."""
@@ -157,7 +150,7 @@ class Plan:
         seed = shuffler.randrange(2**30)
         groups = []
         for name, listed in self.groups.items():
-            reason = _why_solo(listed[0].cell.definition)
+            reason = listed[0].cell.definition.why_solo
             if entries := [entry for entry in listed if not check or (entry.role == "main" and not reason)]:
                 shuffler.shuffle(entries)
                 reason = "a check on the turns" if check else reason if self.design.schedule == "turns" else None
@@ -170,26 +163,8 @@ class Plan:
 
 def check_names(design: Design, groups: Collection[str]) -> list[str]:
     """Return the names of the groups in a solo check block, given the `groups` of an ordinary block."""
-    names = (_folder_name(workload) for workload in design.workloads if not _why_solo(workload))
+    names = (_folder_name(workload) for workload in design.workloads if not workload.why_solo)
     return [name + _CHECK for name in names if name in groups]
-
-
-def _why_solo(workload: Workload) -> str | None:
-    if workload.goal:
-        return "each trial trains to its target"
-    if workload.data:
-        return "an input pipeline would fill while its arm waited"
-    return "a command runs to its end" if workload.command and not workload.command.may_take_turns else None
-
-
-def _check(workload: Workload) -> None:
-    """Raise an error if the workload's data or program is missing on this host."""
-    if workload.data and workload.spec.data:
-        workload.spec.data.find(workload.data)
-    if workload.command and "{" not in (program := workload.command.arguments[0]):
-        search = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-        if not shutil.which(os.path.join(workload.command.folder, program) if "/" in program else program, path=search):
-            raise BadInput(f"workload {workload.name}: {program!r} is not found, or is not executable")
 
 
 def for_host(file: DesignFile, platform: str | None, host: Host) -> Plan:
@@ -206,7 +181,7 @@ def make(resolved: ResolvedDesign, host: Host) -> Plan:
     skipped: list[Skipped] = []
     excluded = 0
     for workload in design.workloads:
-        _check(workload)
+        scripts.check_present(workload)
         cells = []
         for combination in combinations.of(design):
             if combinations.is_excluded(design, workload, design.fixed | combination):

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from factorbench.design import own_file
 from factorbench.design.model import Command, Design, Workload, placeholders_in, value_of
+from factorbench.errors import BadInput
 
 MAX_FILES = 1000
 _MAX_PARSED_BYTES, _MAX_SETTINGS_BYTES, _MAX_RELEASED_SETTINGS_BYTES = 4 << 20, 64 << 20, 1 << 20
@@ -59,9 +60,31 @@ def with_checksums(workload: Workload, design: Design) -> Workload:
 
 def calls_steps(workload: Workload) -> bool:
     """Return whether a command's arguments, or any of its scripts, mention both `factorbench` and `steps`."""
-    arguments = " ".join(workload.command.arguments if workload.command else ())
-    texts = itertools.chain([arguments], (_text(Path(file)) for file in workload.checksums))
+    texts = itertools.chain([" ".join(workload.arguments)], (_text(Path(file)) for file in workload.checksums))
     return any(re.search(r"(import|from)\b.*\bfactorbench\b", text) and re.search(r"\bsteps\b", text) for text in texts)
+
+
+def expected_schedule(workload: Workload, arms: int) -> tuple[str, str | None]:
+    """Return how a workload that may take turns is expected to run, with the reason or the condition."""
+    if workload.is_hooked:
+        return "turns", "unless it steps no torch optimizer, or is found to read its input ahead"
+    if workload.command and not calls_steps(workload):
+        return "solo", "a command runs to its end, and no script of this one was seen to call factorbench.steps"
+    return "turns", "unless its loop is found to read its input ahead" if workload.is_own and arms > 1 else None
+
+
+def check_present(workload: Workload) -> None:
+    """Raise an error if the workload's data or program is missing on this host."""
+    if workload.data and workload.spec.data:
+        workload.spec.data.find(workload.data)
+    for program in workload.arguments[:1]:
+        if "{" not in program and not _executable(program, Path(workload.folders[0])):
+            raise BadInput(f"workload {workload.name}: {program!r} is not found, or is not executable")
+
+
+def _executable(program: str, folder: Path) -> str | None:
+    search = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    return shutil.which(folder / program if "/" in program else program, path=search)
 
 
 def named_paths(arguments: Sequence[str]) -> list[str]:
@@ -143,8 +166,7 @@ class _Search:
         return [path for path in paths if os.path.isfile(path) and not path.is_relative_to("/proc")]
 
     def _add_program(self, program: str) -> None:
-        search = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-        executable = shutil.which(self._folder / program if "/" in program else program, path=search)
+        executable = _executable(program, self._folder)
         if (
             executable
             and not _PYTHON.fullmatch(Path(executable).name)

@@ -71,27 +71,25 @@ def _of_design(plan: Plan) -> Iterator[str]:
     if not design.factors:
         yield "no factor has two levels, so the run measures times and compares nothing"
     for entry in plan.entries:
-        cell, command = entry.cell, entry.cell.definition.command
+        cell, workload = entry.cell, entry.cell.definition
         for name in design.factors:
-            if command and name not in command.placeholders and not factors.acting_on(cell, name).reaches_command(cell):
+            if name not in workload.placeholders and isinstance(factors.acting_on(cell, name), factors.Own):
                 yield f"{cell.workload} has no {{{name}}}, so {name} reaches it only as FACTORBENCH_{name.upper()}"
-        line = " ".join(command.filled(defaultdict(str, cell.levels))) if command and cell.gpus else ""
+        line = " ".join(workload.filled(defaultdict(str, cell.levels))) if cell.gpus else ""
         if choice := _CHOOSES_ITS_OWN_GPUS.search(line):
             yield (
                 f"with {choice[choice.lastindex or 0]}, {cell.workload} chooses its own GPUs, which may not be those "
                 "that factorbench locks and watches; leave that out, and set `devices`"
             )
     for name, factor in factors.BUILT_IN.items():
-        is_varied = name in design.factors and not (
-            name in factors.YIELD_TO_PLACEHOLDERS and name in design.placeholders
-        )
+        is_varied = name in design.factors and name not in design.placeholders
         if is_varied and factor.default_devices > max(map(int, design.levels("devices"))):
             yield f"one device sends nothing, so the {name} can have no effect"
 
 
 def _of_revisions(plan: Plan) -> Iterator[str]:
-    for command in (workload.command for workload in plan.design.workloads):
-        if command is None or command.repository is None:
+    for command in plan.design.commands.values():
+        if command.repository is None:
             continue
         if git.has_changes(command.repository):
             yield "the checkout has uncommitted changes, and no revision includes them"

@@ -1,18 +1,16 @@
 """Reads a profiler trace of PyTorch, JAX or TensorFlow, and finds how much communication no computation overlaps."""
 
 import bisect
-import functools
-import math
 import re
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from factorbench.errors import BadInput
 from factorbench.readers.reading import Reading, Rows
 from factorbench.readers.trace_events import Trace
+from factorbench.timeline import Busy, Kernel, is_communication
 
 Spans = list[tuple[float, float]]
 """The start and the duration of each kernel, in microseconds."""
@@ -20,51 +18,21 @@ _Stream = tuple[str, str]
 """The process and the thread under which a trace lists one stream of one GPU."""
 
 _NCCL = re.compile(r"(void )?(nccl|rccl)")
-_LIBRARIES = re.compile(
-    r"nccl|rccl|msccl|oneccl|nvshmem|rocshmem|userbuffers|cross_device_reduce|quickreduce|multimem_|pplx|\bmori::"
-    r"|(?:deep_?ep|hybrid_ep|\bdpsk::ep::).*(?:internode|intranode|dispatch(?!_layout)|combine|notify|barrier)",
-    re.IGNORECASE,
-)
-_COLLECTIVES = re.compile(
-    r"(?:(?<![A-Za-z])all|All)[_-]?(?:[Rr]educe|[Gg]ather|(?:[Tt]o|2)[_-]?[Aa]ll)|[Rr]educe[_-]?[Ss]catter"
-    r"|[Ss]end_?[Rr]ecv|collective-(?:permute|broadcast)|Memcpy ?(?:PtoP|P2P)"
-)
 _ANNOTATION = re.compile(r"(?:\w*ccl\w?|ucc|mpi|symm_mem)::?\w")
-
-
-class _Kernel(NamedTuple):
-    start: float
-    microseconds: float
-    name: str
-    communicates: bool
 
 
 @dataclass
 class _Timeline:
-    kernels: dict[_Stream, list[_Kernel]] = field(default_factory=dict)
+    kernels: dict[_Stream, list[Kernel]] = field(default_factory=dict)
     collectives: dict[_Stream, Spans] = field(default_factory=dict)
     """The ranges that the trace's own annotations mark as communication."""
     untimed_kernels: int = 0
     process_names: dict[str, str] = field(default_factory=dict)
 
 
-@functools.lru_cache(maxsize=4096)
-def _function(name: str) -> str:
-    """Return a kernel's name without its parameters. Those name the functors and types of other code."""
-    return sys.intern(name.replace("(anonymous namespace)", "").partition("(")[0].strip())
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_communication(function: str) -> bool:
-    name = function.partition("<")[0]
-    # A compiler names a fused kernel after all of the operations around it.
-    is_fused = name.startswith("triton_") or re.search(r"fusion(?:[_.]\d+)?$", name)
-    return not is_fused and bool(_LIBRARIES.search(name) or _COLLECTIVES.search(name))
-
-
 def _timeline(trace: Trace) -> _Timeline:
     timeline, thread_names, origin = _Timeline(), {}, None
-    uncategorized: dict[_Stream, list[_Kernel]] = {}
+    uncategorized: dict[_Stream, list[Kernel]] = {}
     for event in trace.events():
         stream = str(event.get("pid")), str(event.get("tid"))
         category, name, phase = str(event.get("cat", "")).casefold(), str(event.get("name")), event.get("ph")
@@ -76,7 +44,7 @@ def _timeline(trace: Trace) -> _Timeline:
         # XLA's traces have no categories. Their kernels are the events with these details, or on a GPU's streams.
         category = "kernel" if "kernel_details" in details else category
         may_be_kernel = not category and phase == "X" and thread_names.get(stream, "Stream").startswith("Stream")
-        is_peer_copy = category == "gpu_memcpy" and _is_communication(_function(name))
+        is_peer_copy = category == "gpu_memcpy" and is_communication(name)
         is_annotation = category == "gpu_user_annotation" and bool(_ANNOTATION.match(name))
         if not (category == "kernel" or may_be_kernel or is_peer_copy or is_annotation):
             continue
@@ -91,10 +59,10 @@ def _timeline(trace: Trace) -> _Timeline:
         if is_annotation:
             timeline.collectives.setdefault(stream, []).append((start - origin, duration))
             continue
-        communicates = _is_communication(_function(name)) or bool(details.get("Collective name"))
-        communicates = communicates or _is_communication(str(details.get("hlo_op", "")))
-        if communicates or not (may_be_kernel and name.startswith(("Memcpy", "Memset"))):
-            kernel = _Kernel(start - origin, duration, _function(name), communicates)
+        kernel = Kernel.named(name, start - origin, duration)
+        if details.get("Collective name") or is_communication(str(details.get("hlo_op", ""))):
+            kernel = kernel._replace(communicates=True)
+        if kernel.communicates or not (may_be_kernel and name.startswith(("Memcpy", "Memset"))):
             (uncategorized if may_be_kernel else timeline.kernels).setdefault(stream, []).append(kernel)
     for stream, kernels in uncategorized.items():
         if "GPU:" in timeline.process_names.get(stream[0], "") and thread_names.get(stream, "").startswith("Stream"):
@@ -102,7 +70,7 @@ def _timeline(trace: Trace) -> _Timeline:
     return timeline
 
 
-def _with_annotations(kernels: list[_Kernel], collectives: Spans) -> list[_Kernel]:
+def _with_annotations(kernels: list[Kernel], collectives: Spans) -> list[Kernel]:
     """Mark the kernels that run inside an annotated collective, unless one of its kernels is already known."""
     kernels.sort()
     for start, duration in collectives:
@@ -113,19 +81,11 @@ def _with_annotations(kernels: list[_Kernel], collectives: Spans) -> list[_Kerne
     return kernels
 
 
-def _covered_seconds(kernels: list[_Kernel]) -> float:
-    """Return the time during which at least one of the kernels ran."""
-    microseconds, latest_end = 0.0, -math.inf
-    for start, duration, _, _ in sorted(kernels):
-        microseconds += duration if start >= latest_end else max(0, start + duration - latest_end)
-        latest_end = max(latest_end, start + duration)
-    return microseconds / 1e6
-
-
-def _device_row(device: str, kernels: list[_Kernel]) -> dict[str, Any]:
+def _device_row(device: str, kernels: list[Kernel]) -> dict[str, Any]:
     compute = [kernel for kernel in kernels if not kernel.communicates]
     communication = [kernel for kernel in kernels if kernel.communicates]
-    compute_seconds, communication_seconds, busy_seconds = map(_covered_seconds, (compute, communication, kernels))
+    compute_seconds, communication_seconds = Busy(compute).seconds, Busy(communication).seconds
+    busy_seconds = Busy(kernels).seconds
     return {
         "device": device,
         "kernel_events": len(kernels),
@@ -141,7 +101,7 @@ def _device_row(device: str, kernels: list[_Kernel]) -> dict[str, Any]:
 def read(path: Path) -> Reading:
     trace = Trace(path)
     timeline = _timeline(trace)
-    by_device: dict[str, list[_Kernel]] = {}
+    by_device: dict[str, list[Kernel]] = {}
     for stream, kernels in timeline.kernels.items():
         by_device.setdefault(stream[0], []).extend(_with_annotations(kernels, timeline.collectives.get(stream, [])))
     if not by_device:

@@ -6,6 +6,7 @@ import factorbench
 from factorbench import analysis, workloads
 from factorbench.selftest.base import Skipped, Tester, check, expect, expect_verified, trials_of
 from factorbench.selftest.of_factors import FRAMEWORKS
+from factorbench.store import limited_by
 from factorbench.store.reader import record_of
 
 _BUSY_SHARE = 0.9
@@ -74,10 +75,10 @@ def _main_job(tester: Tester) -> None:
 def _full_size(tester: Tester, framework: str) -> None:
     """ResNet-50 in {} trains at full size on the chosen GPU, whose sensors are read"""
     run = tester.run(workloads=f"resnet50:{framework}", fixed={"precision": "fp16", "batch": "auto"})
-    busy = trials_of(expect_verified(run, "precision", "devices", "placement", "batch"))[0].gpu_busy_share
+    busy = expect_verified(run, "precision", "devices", "placement", "batch").trials.gpu_busy_share[0]
     expect(run.turns.power_watts.between(20, 1500).all(), f"the GPU drew {run.turns.power_watts.tolist()} W")
     expect(run.turns.sm_clock_mhz.between(200, 4000).all(), f"its clock was {run.turns.sm_clock_mhz.tolist()} MHz")
-    expect(busy and busy > 0.2, f"its busy share is {busy}")
+    expect(busy > 0.2, f"its busy share is {busy}")
 
 
 @check("limited-by-host", alone=True, gpu=True)
@@ -104,7 +105,7 @@ def _busy(tester: Tester, workload: str) -> None:
     for compiler in ("none", "cudagraphs"):
         run = tester.run(workloads=workload, fixed={"precision": "fp16", "batch": "auto", "compiler": compiler})
         (trial,) = trials_of(expect_verified(run, "batch", "compiler"))
-        busy = trial.gpu_busy_share or 0
+        busy = limited_by.traced_shares(trial)[0] if trial.traces else 0
         tester.notes.append(f"{busy:.0%} busy at a batch of {trial.cell.batch:,} with the compiler `{compiler}`")
         if busy >= _BUSY_SHARE:
             break

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from factorbench.design import factors
-from factorbench.design.factors.base import Evidence, TrialReadings
+from factorbench.design.factors.base import TrialReadings
 from factorbench.protocol import TRUNCATION_MARK
 from factorbench.readers import nccl_log, text
+from factorbench.store import migration
+from factorbench.store.readings import Evidence
 from factorbench.store.records import Trial
 
 
@@ -24,17 +25,15 @@ def derive(trial: Trial, logs: Path) -> dict[str, Evidence]:
         nvlink_bytes=trial.nvlink_bytes,
         nccl=nccl_log.parse(itertools.chain.from_iterable(map(text.lines, files))) if files else None,
         graph_launches_per_step=trial.graph_launches_per_step,
-        rules=trial.evidence_rules,
         counters=trial.counters,
         program=trial.program,
         printed=_printed(trial, logs),
     )
-    return factors.judge(trial.cell, readings)
+    return migration.judge(trial.cell, readings, trial.evidence_rules)
 
 
 def _printed(trial: Trial, logs: Path) -> dict[str, bool | None]:
-    command = trial.cell.definition.command
-    patterns = {rule.pattern for rule in command.evidence} if command else set()
+    patterns = {rule.pattern for rule in trial.cell.definition.output_rules}
     unseen, is_truncated = {pattern: re.compile(pattern) for pattern in patterns}, False
     for line in (line for log in sorted(logs.glob("output*.log")) if patterns for line in output_lines(log)):
         if line.startswith(TRUNCATION_MARK):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,12 @@ from pydantic import BaseModel, ValidationError
 
 from factorbench.errors import BadInput
 from factorbench.readers import json_text
+from factorbench.store import migration
 from factorbench.store.records import FORMAT, GROUPS, RUN_FILE, SPARE_RUN_FILE, TABLES, TRIALS_FILE, RunRecord, Trial
 
 PARTIAL = ".partial"
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
+"""The errors that reading a damaged record can raise, since any value may then stand anywhere."""
 
 
 class GroupRecord(BaseModel):
@@ -60,10 +64,10 @@ def _read_record(path: Path) -> RunRecord:
         fields = json_text.loads(path.read_bytes())
         if fields["format"] > FORMAT:
             raise BadInput(f"{path}: format {fields['format']} is newer than this factorbench reads; upgrade it")
-        return RunRecord.model_validate(fields)
+        return RunRecord.model_validate(migration.of_run(fields))
     except BadInput:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except _DAMAGE as error:
         raise BadInput(f"{path}: damaged, or not a factorbench run ({_cause(error)})") from error
 
 
@@ -72,10 +76,12 @@ def read_attempts(folder: Path) -> tuple[list[Attempt], list[str]]:
     attempts, damaged = [], []
     if record_file(folder).name == SPARE_RUN_FILE:
         damaged.append(f"{RUN_FILE} is damaged, and its copy {SPARE_RUN_FILE} is read in its place")
-    for attempt_folder in committed(folder):
+    groups = list(committed(folder))
+    run_format = read_record(folder).format if groups else FORMAT
+    for attempt_folder in groups:
         try:
-            attempts.append(_read_attempt(attempt_folder))
-        except (OSError, ValueError) as error:
+            attempts.append(_read_attempt(attempt_folder, run_format))
+        except _DAMAGE as error:
             damaged.append(f"{GROUPS}/{attempt_folder.name} is damaged and left out ({_cause(error)})")
     return attempts, damaged
 
@@ -89,8 +95,10 @@ def attempt_name(block: int, group: str, attempt: int) -> str:
     return f"{block:04d}-{group}-{attempt}"
 
 
-def _read_attempt(folder: Path) -> Attempt:
-    record = GroupRecord.model_validate_json((folder / TRIALS_FILE).read_bytes())
+def _read_attempt(folder: Path, run_format: int) -> Attempt:
+    fields = json.loads((folder / TRIALS_FILE).read_bytes())
+    fields["trials"] = [migration.of_trial(trial, run_format) for trial in fields["trials"]]
+    record = GroupRecord.model_validate(fields)
     for name in TABLES:
         if digest((folder / f"{name}.csv").read_bytes()) != record.sha256.get(name):
             raise ValueError(f"{name}.csv does not match its checksum")

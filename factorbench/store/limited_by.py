@@ -56,10 +56,26 @@ def gpu_shares(trials: Sequence[Trial], read_telemetry: Callable[[], pd.DataFram
     return [pair or (math.nan, math.nan) for pair in shares]
 
 
+def traced_shares(trial: Trial) -> tuple[float, float]:
+    """Return the shares of a step in which the busiest GPU computes, and in which it only transfers data.
+
+    A profiler slows the host and not the kernels, so the kernels' time is divided by that of as many timed steps.
+    """
+    timed_seconds = trial.traces[0].steps * trial.seconds / trial.steps
+    busy_share = min(1.0, max(seconds for trace in trial.traces for seconds in trace.compute_seconds) / timed_seconds)
+    collectives = [one_gpu for trace in trial.traces for one_gpu in trace.collective_seconds]
+    # A pipeline's stages wait for each other by design, and their sends and receives do not pair up in order.
+    is_pipelined = trial.cell.levels.get("parallelism") == "pipeline" and trial.cell.devices > 1
+    if is_pipelined or len(set(map(len, collectives))) != 1:
+        return busy_share, math.nan
+    # The last rank to enter a collective waits for no other, so the shortest time is that of the transfer alone.
+    transfer_seconds = sum(map(min, zip(*collectives, strict=True)))
+    return busy_share, min(1 - busy_share, transfer_seconds / timed_seconds)
+
+
 def _from_kernel_times(trial: Trial) -> tuple[float, float] | None:
-    if trial.gpu_busy_share is not None:
-        communication = trial.gpu_communication_share
-        return trial.gpu_busy_share, math.nan if communication is None else communication
+    if trial.traces:
+        return traced_shares(trial)
     if trial.cell.platform != "cuda" or trial.work is None or not trial.work.class_seconds:
         return None
     by_class = {name: seconds * trial.steps / trial.seconds for name, seconds in trial.work.class_seconds.items()}

@@ -156,7 +156,7 @@ class Run:
             "planned": bool,
             "superseded": bool,
         }
-        if not any(workload.command for workload in design.workloads):
+        if not design.commands:
             kinds["batch"] = int
         if design.links:
             table["emulated"] = [trial.cell.link is not None for attempt in self._attempts for trial in attempt.trials]
@@ -264,10 +264,10 @@ def _row(trial: Trial, superseded: bool, planned: bool) -> dict[str, object]:
         "planned": planned or trial.check,
         "seconds_per_unit": trial.seconds / trial.units if finished else None,
         "step_seconds": trial.seconds / trial.steps if finished else None,
-        "device_batch": None if cell.definition.command else cell.batch,
-        "global_batch": None if cell.definition.command else cell.batch * cell.devices * batches_in_a_step(cell),
+        "device_batch": cell.batch or None,
+        "global_batch": cell.batch * cell.devices * batches_in_a_step(cell) or None,
         "learning_rate": trial.hyperparameters.get("learning_rate"),
-        "threads": None if cell.definition.command else cell.threads,
+        "threads": cell.threads or None,
         "parameters": trial.ranks[0].parameters or None if trial.ranks else None,
         "gradient_bytes": trial.ranks[0].gradient_bytes or None if trial.ranks else None,
         "evidence": worst({evidence.status for evidence in trial.evidence.values()}),

@@ -1,25 +1,33 @@
-"""The records in a run folder. A change here must keep every released format readable: see docs/run-folder.md."""
+"""The records in a run folder, in today's format. `migration.py` brings those of an earlier format up to it.
+
+`tests/store/stored_fields.txt` lists every field that is stored, so that none is added, dropped or changed by accident.
+"""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import BaseModel, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict
 
-from factorbench.design.factors.base import Cell, Evidence, Program
+from factorbench.design.factors.base import Cell
 from factorbench.design.model import Design
 from factorbench.design.plan import Role, Skipped
 from factorbench.hardware.topology import Gpu
 from factorbench.links.curve import Link
-from factorbench.protocol import Buckets, Communication, Observed, Work
+from factorbench.store.readings import Buckets, Communication, Evidence, GpusTraced, Observed, Program, Work
 
-FORMAT = 1
+FORMAT = 2
 RUN_FILE, DESIGN_FILE, GROUPS, TRIALS_FILE = "run.json", "design.yaml", "groups", "trials.json"
 SPARE_RUN_FILE = "run.spare.json"
 """The name of the record's copy. Without its record, a run could be neither read nor resumed."""
 SoloCause = Literal["memory", "reads_ahead", "port"]
 
 
-class Machine(BaseModel):
+class Record(BaseModel):
+    # Without this, a number that is not finite would be written as null, and could not be read back.
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class Machine(Record):
     name: str
     system: str
     cpu: str
@@ -34,7 +42,7 @@ class Machine(BaseModel):
     """The largest number of nodes that a cell spans."""
 
 
-class Software(BaseModel):
+class Software(Record):
     factorbench: str
     source_sha256: str
     """The checksum of the measuring code. It tells apart two working trees that have the same commit."""
@@ -45,13 +53,13 @@ class Software(BaseModel):
     """For each framework that failed its check before the first block, the reason. Its cells were skipped."""
 
 
-class Roofs(BaseModel):
+class Roofs(Record):
     flops_per_second: dict[str, float]
     """The peak FLOP/s of one device in each precision."""
     bytes_per_second: float
 
 
-class FoundBatch(BaseModel):
+class FoundBatch(Record):
     """The result of `batch: auto` for one workload."""
 
     multiple: int | float
@@ -85,7 +93,7 @@ class FoundBatch(BaseModel):
         return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
 
 
-class Preparation(BaseModel):
+class Preparation(Record):
     """The results of the short launches before the first block, by workload. A resumed run keeps them."""
 
     planned_groups: dict[str, int]
@@ -97,7 +105,7 @@ class Preparation(BaseModel):
     """The curves that were measured for `emulated@like:LEVEL`, one for each level and number of devices."""
 
 
-class SmokeEstimate(BaseModel):
+class SmokeEstimate(Record):
     """How long a smoke test expects its whole design to take."""
 
     blocks: int
@@ -105,7 +113,7 @@ class SmokeEstimate(BaseModel):
     sentence: str
 
 
-class RunRecord(BaseModel):
+class RunRecord(Record):
     format: int = FORMAT
     started: str
     design: Design
@@ -138,14 +146,8 @@ class RunRecord(BaseModel):
         last_blocks = {name: min(self.blocks, self.stopped.get(name, self.blocks)) for name in self.groups}
         return {(block, name) for name, last in last_blocks.items() for block in range(1, last + 1)}
 
-    @field_validator("warnings")
-    @classmethod
-    def _migrate_warnings(cls, stored: tuple[str, ...]) -> tuple[str, ...]:
-        """Drop a warning that the first release stored, since it is no longer true once blocks are added."""
-        return tuple(warning for warning in stored if warning != "one block gives no interval")
 
-
-class Outcome(BaseModel):
+class Outcome(Record):
     """The result of training to a target. A trial that missed it gets the cap's seconds and the steps that fit."""
 
     reached: bool
@@ -158,16 +160,16 @@ class Outcome(BaseModel):
     """Whether it stopped early because its loss or its score was not finite."""
 
 
-class LossWindow(BaseModel):
+class LossWindow(Record):
     """The mean loss, with its standard error, over some steps up to `step` since the start of training."""
 
     step: int
-    mean: float | None
+    mean: float | None = None
     """It is None if a loss was not finite."""
     error: float = 0
 
 
-class PrivateFiles(BaseModel):
+class PrivateFiles(Record):
     """What happened in a launch's private view of the files. Paths are relative to its working folder, or to `~`."""
 
     protection: str
@@ -182,7 +184,7 @@ class PrivateFiles(BaseModel):
     copied_bytes: int = 0
 
 
-class Trial(BaseModel):
+class Trial(Record):
     trial: str
     block: int
     group: str
@@ -237,13 +239,10 @@ class Trial(BaseModel):
     shm_bytes: int = 0
     nvlink_bytes: float | None = None
     input_wait_seconds: float | None = None
-    gpu_busy_share: float | None = None
-    """The share of a step in which the busiest GPU computes or copies. Collectives do not count."""
-    gpu_communication_share: float | None = None
-    """The further share in which that GPU only transfers data in a collective, not counting waits for other ranks."""
-    graph_launches_per_step: float | None = None
+    traces: tuple[GpusTraced, ...] = ()
+    """What each process's GPUs did in a few steps after the timed turns."""
     trace_error: str | None = None
-    """The reason why the profiler gave none of the three values above."""
+    """The reason why a trial on GPUs has no traces."""
     outcome: Outcome | None = None
     work: Work | None = None
     communication: Communication | None = None
@@ -263,12 +262,10 @@ class Trial(BaseModel):
     evidence_rules: int = 1
     """The version of the rules that judged `evidence`. Deriving it again uses the same rules."""
 
-    @model_validator(mode="after")
-    def _migrate_solo_cause(self) -> Self:
-        """Fill in `solo_cause` for the first release, which stored only `schedule_reason`."""
-        if "solo_cause" not in self.model_fields_set and "in memory together" in (self.schedule_reason or ""):
-            self.solo_cause = "memory"
-        return self
+    @property
+    def graph_launches_per_step(self) -> float | None:
+        launches = (trace.graph_launches / trace.steps for trace in self.traces if trace.graph_launches is not None)
+        return min(launches, default=None)
 
     @property
     def fault(self) -> str | None:

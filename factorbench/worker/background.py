@@ -115,7 +115,7 @@ class _Watch:
 class Background:
     """Watches pauses, each from `begin_pause` to `end_pause`."""
 
-    def __init__(self, channel: Channel, has_peers: bool, is_users_code: bool = True) -> None:
+    def __init__(self, channel: Channel | None = None, has_peers: bool = False, is_users_code: bool = True) -> None:
         self._is_users_code = is_users_code
         self._channel, self._has_peers = channel, has_peers
         self._tasks: list[_Task] = []
@@ -230,14 +230,14 @@ class Background:
         return None
 
     def _count_unread_bytes(self) -> dict[int, int]:
-        unread = {}
+        unread, control = {}, self._channel and self._channel.connection.fileno()
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
                 mode = os.fstat(descriptor).st_mode
                 is_readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
                 # Another rank may begin its turn a moment sooner, and send to this one.
                 is_stream = stat.S_ISFIFO(mode) or (stat.S_ISSOCK(mode) and not self._has_peers)
-                if is_stream and is_readable and descriptor != self._channel.connection.fileno():
+                if is_stream and is_readable and descriptor != control:
                     unread[descriptor] = _bytes_waiting(descriptor)
         return unread
 

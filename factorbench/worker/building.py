@@ -46,7 +46,3 @@ def build(job: Job) -> Training | Kernel:
     if not isinstance(built, Training | Kernel):
         raise BadInput(f"{job.workload}: `build` returned {type(built).__name__}, not a factorbench.Training")
     return built
-
-
-def no_evaluation(job: Job) -> BadInput:
-    return BadInput(f"{job.workload}: `measure: quality` needs a Training with `evaluate`")

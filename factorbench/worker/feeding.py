@@ -71,7 +71,7 @@ class Feeder:
             raise batch
         return batch
 
-    def take_wait_seconds(self) -> float | None:
-        """Return the time spent waiting for batches since the last call, or None if they are held in memory."""
+    def take_wait_seconds(self) -> float:
+        """Return the time spent waiting for batches since the last call."""
         taken, self._waited_seconds = self._waited_seconds, 0.0
-        return None if self._held is not None else taken
+        return taken

@@ -1,7 +1,6 @@
 """Runs a rank, which connects, builds the workload, takes the turns that it is given, sends its evidence and exits."""
 
 import contextlib
-import dataclasses
 import faulthandler
 import gc
 import json
@@ -21,23 +20,15 @@ from factorbench.protocol import (
     TRACKERS_VARIABLE,
     CannotCapture,
     Channel,
-    Evaluated,
     Failed,
-    Finish,
     Hello,
     Job,
-    Observe,
-    Observed,
-    Profile,
-    Ready,
-    Rest,
-    TraceGpus,
-    Turn,
 )
 from factorbench.worker import building, loop, system
 from factorbench.worker.background import Background
 from factorbench.worker.hook.startup import _factorbench_trackers as trackers
-from factorbench.worker.pauses import TurnTaker
+from factorbench.worker.hook.startup._factorbench_imports import after_import
+from factorbench.worker.stepper import Stepper
 
 
 def main(job_json: str) -> NoReturn:
@@ -77,31 +68,11 @@ def _serve(job: Job, channel: Channel) -> None:
     tempfile.tempdir = None
     if TRACKERS_VARIABLE in job.variables:
         trackers.set_variables(job.variables[TRACKERS_VARIABLE])
-        trackers.install(job.variables[TRACKERS_VARIABLE])
+        after_import(trackers.patches(job.variables[TRACKERS_VARIABLE]))
     system.pin(job.cores)
-    stepper: loop.Stepper = building.import_backend(job.framework).start(job)
+    stepper: Stepper = building.import_backend(job.framework).start(job)
     # A full collection walks the framework's million long-lived objects, and would land in one arm's turn.
     gc.freeze()
-    is_own_file = job.workload.endswith(".py")
-    background = Background(channel, has_peers=job.real_devices > 1, is_users_code=is_own_file)
-    turns = TurnTaker(stepper, background, is_own_file)
-    channel.send(Ready(time.time()))
-    while not isinstance(request := channel.receive(), Finish):
-        if isinstance(request, Turn):
-            channel.send(turns.take(request))
-        elif isinstance(request, Rest):
-            channel.send(background.rest(request))
-        elif isinstance(request, Profile):
-            channel.send(stepper.profile(request.with_work))
-        elif isinstance(request, TraceGpus):
-            channel.send(stepper.trace_gpus(request.steps))
-        elif isinstance(request, Observe):
-            channel.send(_observed(stepper))
-        else:
-            channel.send(Evaluated(stepper.evaluate()))
-    channel.send(_observed(stepper))
+    background = Background(channel, has_peers=job.real_devices > 1, is_users_code=job.runs_users_code)
+    stepper.run(loop.serve(channel, stepper, loop.Clock(stepper, background, job.rank)))
     stepper.close()
-
-
-def _observed(stepper: loop.Stepper) -> Observed:
-    return dataclasses.replace(stepper.observe(), cores=system.pinned_cores(), host=socket.gethostname())

@@ -274,16 +274,22 @@ def test_a_wrong_rule_of_evidence_is_refused(rule, message):
     assert message in str(raised.value)
 
 
-@pytest.mark.parametrize("name", factors.YIELD_TO_PLACEHOLDERS)
-@pytest.mark.parametrize(("levels", "ran"), [("odd", ["ncf", "mine"]), ("[odd, odder]", ["mine", "mine"])])
-def test_a_placeholder_that_a_newer_factor_is_named_after_stays_the_commands_own(name, levels, ran):
-    design = (
-        f'workloads: [ncf, {{name: mine, command: [echo, "{{{name}}}"]}}]\nfactors: {{{name}: {levels}}}\ncontrols: off'
-    )
+@pytest.mark.parametrize("name", sorted(factors.BUILT_IN.keys() - {"devices", "nodes"}))
+@pytest.mark.parametrize(("levels", "ran"), [("odd", ["odd"]), ("[odd, odder]", ["odd", "odder"])])
+def test_a_level_that_a_command_takes_through_a_placeholder_is_its_own_whatever_the_factors_name(name, levels, ran):
+    design = f'workloads: [{{name: mine, command: [echo, "{{{name}}}"]}}]\nfactors: {{{name}: {levels}}}'
     cells = [entry.cell for entry in support.planned(design).entries]
-    assert [(cell.workload, cell.devices, name in cell.levels) for cell in cells] == [
-        (each, 1, each == "mine") for each in ran
-    ]
+    assert [(cell.devices, cell.levels[name]) for cell in cells] == [(1, level) for level in ran]
+    assert not any(name in factors.levels_for_backend(cell) for cell in cells)
+
+
+def test_beside_a_built_in_workload_a_placeholder_takes_the_built_in_factors_levels():
+    design = 'workloads: [ncf, {name: mine, command: [echo, "{accumulate}"]}]\ncontrols: off\nfactors: {accumulate: %s}'
+    cells = [entry.cell for entry in support.planned(design % "[1, 2]").entries]
+    applied = [(cell.workload, factors.levels_for_backend(cell).get("accumulate")) for cell in cells]
+    assert applied == [("ncf", "1"), ("ncf", "2"), ("mine", None), ("mine", None)]
+    with pytest.raises(BadInput, match="accumulate"):
+        support.planned(design % "[odd, odder]")
 
 
 def test_data_that_a_revision_lacks_is_explained(repository, tmp_path):

@@ -204,9 +204,9 @@ def test_nccls_kernel_time_is_communication():
 def test_torchs_older_tf32_getters_agree_in_every_precision():
     program = """
 import torch
-from factorbench.worker.torch_backend import set_precision
+from factorbench.worker.torch_backend import set_switches
 for precision in ("tf32", "fp32", "tf32", "fp16"):
-    set_precision(precision)
+    set_switches({"precision": precision})
     print(torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision())
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

@@ -3,9 +3,10 @@
 import pytest
 
 from factorbench.conductor.launching import environment
-from factorbench.design import factors, warnings
+from factorbench.design import warnings
 from factorbench.design.factors.base import TrialReadings
-from factorbench.protocol import Observed
+from factorbench.store import migration
+from factorbench.store.readings import Observed
 from tests import support
 from tests.conductor.test_cuda_hosts import main_cells
 from tests.support import BRIEF, ROOT, host, planned
@@ -53,7 +54,7 @@ def test_a_command_that_would_choose_its_own_gpus_is_warned_of(line, option):
 def test_a_commands_devices_are_judged_by_the_gpus_that_its_ranks_opened(opened, rules, expected):
     (cell,) = main_cells(planned_command("deepspeed train.py"))
     ranks = tuple(Observed(len(opened), 0, 0, gpu_uuids=uuids) for uuids in opened)
-    assert factors.judge(cell, TrialReadings(ranks, steps=1, seconds=1, rules=rules))["devices"].status == expected
+    assert migration.judge(cell, TrialReadings(ranks, steps=1, seconds=1), rules)["devices"].status == expected
 
 
 LOOP_ON_ONE_GPU = """

@@ -12,7 +12,7 @@ import pytest
 from factorbench.analysis import findings, main_effects
 from factorbench.analysis.presenting import words
 from factorbench.conductor.launching.arm import Arm
-from factorbench.worker import loop
+from factorbench.worker import stepper
 from factorbench.workloads.datasets import layouts
 from tests import support
 from tests.doubles import arm_clock
@@ -69,10 +69,10 @@ def test_a_metric_that_refuses_a_diverged_models_output_gives_nan_and_any_other_
         predict()
         raise ValueError("refused")
 
-    assert math.isnan(loop.quality_of(evaluate, lambda: {"scores": [np.array([1, math.nan])]}))
-    assert math.isnan(loop.quality_of(lambda predict: math.exp(predict()), lambda: 1000.0))
+    assert math.isnan(stepper.quality_of(evaluate, lambda: {"scores": [np.array([1, math.nan])]}))
+    assert math.isnan(stepper.quality_of(lambda predict: math.exp(predict()), lambda: 1000.0))
     with pytest.raises(ValueError, match="refused"):
-        loop.quality_of(evaluate, lambda: np.ones(2))
+        stepper.quality_of(evaluate, lambda: np.ones(2))
 
 
 def test_the_time_out_applies_to_one_wait_and_not_to_their_sum(scripted, tmp_path, monkeypatch):

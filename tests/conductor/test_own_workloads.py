@@ -58,7 +58,7 @@ class Device:
 def test_steps_times_its_turns_alone_across_epochs_and_queues(monkeypatch, queued):
     device = Device()
     monkeypatch.setenv(CONTROL_VARIABLE, "")
-    monkeypatch.setattr(own_loop, "_session", [])
+    monkeypatch.setattr(own_loop, "_marked_loop", own_loop._MarkedLoop())
     monkeypatch.setattr(own_loop, "Channel", lambda connection: connection.close() or device)
     monkeypatch.setattr(own_loop.time, "perf_counter", lambda: device.now)
 

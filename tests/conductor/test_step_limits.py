@@ -2,7 +2,6 @@
 
 import json
 import math
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -17,8 +16,6 @@ from factorbench.conductor.preparing import batch_search
 from factorbench.design.model import DEFAULT_TIMING
 from factorbench.errors import BadInput
 from factorbench.store import limited_by
-from factorbench.worker import gpu_activity
-from factorbench.worker.gpu_activity import Activity
 from tests import support
 from tests.support import BRIEF, RAW, command
 
@@ -182,58 +179,6 @@ def test_the_plan_skips_cudagraphs_where_it_knows_that_they_cannot_work(workload
     assert reason in skipped.reason
 
 
-def test_overlapping_streams_count_once_and_a_collective_only_where_nothing_hides_it():
-    activities = [Activity("gemm", 0, 4), Activity("Memcpy HtoD", 3, 5), Activity("add", 8, 9)]
-    traced = gpu_activity.summarize([[Activity("ncclDevKernel_AllReduce", 4, 10), *activities], []])
-    assert (traced.compute_seconds, traced.collective_seconds) == ([6], [[4]])
-
-
-@pytest.mark.framework
-def test_torchs_events_give_kernel_time_and_graph_launches():
-    from torch.profiler import DeviceType
-
-    from factorbench.worker.read_back_in_torch import summarize_events
-
-    def event(name, device, start, end, annotation=False):
-        fields = {"name": name, "device_type": device, "is_user_annotation": annotation}
-        fields |= {"start_ns": 10**18 + start * 10**6, "end_ns": 10**18 + end * 10**6}
-        return SimpleNamespace(**{key: lambda value=value: value for key, value in fields.items()})
-
-    events = [event("cudaGraphLaunch", DeviceType.CPU, 0, 1), event("gemm", DeviceType.CUDA, 1, 3)]
-    traced = summarize_events([*events, event("Optimizer.step", DeviceType.CUDA, 0, 50, annotation=True)])
-    assert (traced.compute_seconds, traced.graph_launches) == (pytest.approx([0.002]), 1)
-
-
-@pytest.mark.framework
-def test_the_real_profiler_without_a_gpu_gives_no_kernel_time():
-    import torch
-    from torch.profiler import ProfilerActivity, profile
-
-    from factorbench.worker.read_back_in_torch import summarize_events
-
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
-        torch.ones(4).sum()
-    traced = summarize_events(profiler.profiler.kineto_results.events())
-    assert (traced.compute_seconds, traced.graph_launches) == ([], 0)
-
-
-@pytest.mark.framework
-def test_tensorflows_trace_is_read_from_its_streams_alone(tmp_path):
-    support.needs_tensorflow_here()
-    from tensorflow.tsl.profiler.protobuf import xplane_pb2
-
-    from factorbench.worker.tensorflow_backend import tracing
-
-    plane = xplane_pb2.XPlane(name="/device:GPU:0")
-    for number, (line, name) in enumerate([("Stream #1(Compute)", "gemm"), ("Stream #2", "nccl"), ("Steps", "step")]):
-        plane.event_metadata[number].name = name
-        plane.lines.add(name=line, timestamp_ns=number * 10**6).events.add(metadata_id=number, duration_ps=2 * 10**9)
-    traced = tracing.summarize_planes([plane, xplane_pb2.XPlane(name="/host:CPU")])
-    assert traced.compute_seconds == pytest.approx([0.002])
-    assert traced.collective_seconds == [pytest.approx([0.001])]
-    assert tracing.trace_gpus(lambda: None, str(tmp_path)).compute_seconds == []
-
-
 def warmed_up(step_seconds_at):
     warm_up = WarmUp(DEFAULT_TIMING["cuda"])
     while steps := warm_up.next_steps():
@@ -249,3 +194,9 @@ def test_the_warm_up_lasts_until_the_step_has_settled_and_no_longer_than_its_lim
     never = warmed_up(lambda spent: 0.5 * 0.9**spent)
     assert never.settled is False
     assert 60 <= never.spent_seconds < 62
+
+
+def test_a_rank_that_ignores_its_precision_is_contradicted_and_left_out(run):
+    trials = run(PRECISIONS + "fixed: {devices: 1}\nblocks: 1", {"*": {"multiply_adds": {"float32": 1}}}).trials
+    outcomes = trials.set_index("precision")[["evidence.precision", "included"]].T.to_dict("list")
+    assert outcomes == {"fp32": ["verified", True], "fp16": ["contradicted", False]}

@@ -100,7 +100,7 @@ def serve(job):
         step *= noise.lognormvariate(0, script["launch_noise"])
     while not isinstance(turn := channel.receive(), protocol.Finish):
         if isinstance(turn, protocol.Observe):
-            channel.send(observed(job))
+            channel.send(observed(job, script))
             continue
         if isinstance(turn, protocol.TraceGpus):
             if script.get("when") == "trace":
@@ -108,7 +108,7 @@ def serve(job):
             # All ranks but the first also wait in each collective.
             collectives = [transfer + 0.03 * job.rank] * turn.steps if job.devices > 1 else []
             graphs = turn.steps * script.get("graph_launches", job.levels["compiler"] == "cudagraphs")
-            channel.send(protocol.GpusTraced([kernels * turn.steps], [collectives], graphs))
+            channel.send(protocol.GpusTraced(turn.steps, [kernels * turn.steps], [collectives], graphs))
             continue
         if isinstance(turn, protocol.Evaluate):
             channel.send(protocol.Evaluated(script.get("quality", 1.0)))
@@ -139,7 +139,7 @@ def serve(job):
                 counters=link_counters(job, turn.steps, transfer),
             )
         )
-    channel.send(observed(job))
+    channel.send(observed(job, script))
 
 
 def link_counters(job, steps, seconds):
@@ -150,14 +150,15 @@ def link_counters(job, steps, seconds):
     return {name: steps * count for name, count in zip(protocol.LINK_COUNTERS, counts, strict=True)}
 
 
-def observed(job):
+def observed(job, script):
+    """A healthy rank does what it was asked to. The script's `multiply_adds` makes it do something else."""
     return protocol.Observed(
         replicas=job.real_devices,
         parameters=GRADIENT_BYTES // 4,
         gradient_bytes=GRADIENT_BYTES,
         batch=job.batch,
         cores=job.cores,
-        multiply_adds={TYPES.get(job.levels["precision"], "float32"): 1},
+        multiply_adds=script.get("multiply_adds", {TYPES.get(job.levels["precision"], "float32"): 1}),
         tf32={"matmul": job.levels["precision"] == "tf32"},
         compiled_graphs=int(job.levels["compiler"] in ("xla", "inductor")),
         host=socket.gethostname(),

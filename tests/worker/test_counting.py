@@ -4,7 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from factorbench.worker.in_torch import script_evidence
+from factorbench.worker.in_torch.devices import Devices, Recording
 from factorbench.worker.torch_backend.counting import Counting
+from factorbench.worker.torch_backend.dtype_recorder import DtypeRecorder
 from tests.worker.test_training import built
 
 pytestmark = pytest.mark.framework
@@ -69,3 +72,24 @@ def test_light_layers_are_no_silent_zeros(layer):
 
 def test_an_uncounted_heavy_operation_is_named():
     assert counted(torch.linalg.matrix_exp, 16, 16, backward=False).uncounted == ["linalg_matrix_exp"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "expected"),
+    [
+        (lambda: torch.nn.Linear(8, 3), (5, 8), 5 * 8 * 3),
+        (lambda: torch.nn.Conv2d(4, 6, 3, stride=2, groups=2), (2, 4, 9, 9), 2 * 4 * 4 * 6 * 2 * 3 * 3),
+        (lambda: torch.nn.Conv1d(4, 6, 3, padding=1, dilation=2), (2, 4, 9), 2 * 7 * 6 * 4 * 3),
+        (lambda: torch.nn.ConvTranspose2d(4, 6, 3, stride=2), (2, 4, 5, 5), 2 * 5 * 5 * 4 * 6 * 3 * 3),
+        (lambda: torch.nn.LSTM(16, 32, bias=False), (5, 2, 16), 5 * 2 * 4 * 32 * (16 + 32)),
+    ],
+)
+def test_the_flop_counter_the_trainer_and_the_hook_count_the_same_multiply_adds(layer, shape, expected):
+    layer, inputs = layer(), torch.ones(shape)
+    with Counting() as counting, DtypeRecorder() as recorder:
+        layer(inputs)
+    recording = Recording(record_shapes=True)
+    layer(inputs)
+    observed = script_evidence.observe(recording.stop(), Devices([]), [], None, 1)
+    assert counting.work({}).flops == 2 * expected
+    assert recorder.multiply_adds == observed.multiply_adds == {"float32": expected}

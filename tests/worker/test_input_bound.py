@@ -13,12 +13,12 @@ from factorbench.conductor.measuring.meter import TurnReadings
 from factorbench.conductor.measuring.trial import FinishedTurn
 from factorbench.design.model import DEFAULT_TIMING
 from factorbench.protocol import Rested, Turn, TurnDone
-from factorbench.worker.background import Background
 from factorbench.worker.feeding import Feeder
-from factorbench.worker.loop import Tally
-from factorbench.worker.own_loop import _InputWaits
-from factorbench.worker.pauses import TurnTaker
+from factorbench.worker.loop import _InputWaits
+from factorbench.worker.stepper import Stepper
+from tests import support
 from tests.support import DOUBLES, ROOT, run
+from tests.worker.turns import take_turn
 
 LOADER = DOUBLES / "loader.py"
 
@@ -145,19 +145,16 @@ def test_a_wait_that_a_pause_removes_shows_a_reader_that_cannot_be_watched(wait_
     assert waits.fell(Turn(4, watch_pause=True), 4 * wait_in_turns, 4 * (wait_in_turns + 0.01)) is gains
 
 
-class Fed:
+class Fed(Stepper):
     """A stepper that does nothing but take its batches."""
 
-    def __init__(self, batches):
-        self.feeders = [Feeder(batches, tuple)]
-
     def step(self):
-        return len(next(self.feeders[0]))
+        return len(next(self._feeders[0]))
 
-    def tally(self):
-        return Tally([math.nan], input_wait_seconds=self.feeders[0].take_wait_seconds())
+    def take_counts(self):
+        return TurnDone(losses=[math.nan])
 
-    synchronize = barrier = staticmethod(lambda: None)
+    barrier = close = staticmethod(lambda: None)
 
 
 @pytest.mark.parametrize("own_depth", [0, 6])
@@ -179,11 +176,10 @@ def test_training_between_evaluations_pays_for_every_batch_that_it_uses(own_dept
 
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
-    channel = SimpleNamespace(connection=SimpleNamespace(fileno=lambda: -1))
-    turns = TurnTaker(Fed(batches), Background(channel, has_peers=False), is_own_file=bool(own_depth))
-    turns.take(Turn(2, to_target=True))
+    stepper = Fed(support.job("mine.py" if own_depth else "ncf"), [Feeder(batches, tuple)])
+    take_turn(stepper, Turn(2, to_target=True))
     time.sleep(0.15)
-    seconds = turns.take(Turn(12, to_target=True)).seconds
+    seconds = take_turn(stepper, Turn(12, to_target=True)).seconds
     stopped.set()
     room.release()
     reader.join()

@@ -11,6 +11,7 @@ from textwrap import dedent
 import pytest
 
 from factorbench.worker.hook.startup import _factorbench_trackers as trackers
+from factorbench.worker.hook.startup._factorbench_imports import after_import
 
 FAKES = {
     "wandb/__init__.py": """
@@ -191,7 +192,7 @@ def python(tmp_path, monkeypatch):
             patch.setattr(os, "environ", environment | (trackers.variables("private") if variables else {}))
             patch.setattr(sys, "meta_path", list(sys.meta_path))
             if hook:
-                trackers.install("private")
+                after_import(trackers.patches("private"))
             try:
                 exec(dedent(script), names := {"os": os})
             finally:
@@ -295,7 +296,8 @@ def test_a_tracker_that_is_not_installed_is_still_reported_as_missing(python, tm
 
 
 def test_a_tracker_that_was_imported_before_the_hook_is_patched(python):
-    script = f"import neptune, {trackers.__name__} as hook; hook.install('private'); run = neptune.Run(mode='async')"
+    script = f"import neptune, {trackers.__name__} as hook, {after_import.__module__} as imports; "
+    script += "imports.after_import(hook.patches('private')); run = neptune.Run(mode='async')"
     assert python(script, hook=False)["run"].mode == "offline"
 
 

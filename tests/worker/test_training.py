@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 from factorbench import workloads
 from factorbench.protocol import Turn
-from factorbench.worker import loop
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.trainer import Trainer
 from factorbench.workloads.contract import Setting
 from tests import support
 from tests.support import needs_tensorflow_here
+from tests.worker.turns import take_turn
 
 pytestmark = pytest.mark.framework
 MODELS = ("resnet50", "transformer", "ncf")
@@ -82,7 +82,7 @@ def test_the_device_check_catches_a_stray_tensor():
 @pytest.mark.parametrize("name", MODELS)
 def test_a_tiny_model_learns_its_batches(name):
     stepper = trainer(built(name, "tiny", 16))
-    losses = loop.take_turn(stepper, Turn(60)).losses
+    losses = take_turn(stepper, Turn(60)).losses
     assert np.mean(losses[-4:]) < 0.98 * np.mean(losses[:4])
 
 
@@ -95,7 +95,7 @@ def weights_after_steps(name, devices, rank, interconnect, scratch):
     )
     before = nn.utils.parameters_to_vector([each.detach().contiguous() for each in training.model.parameters()])
     stepper = trainer(plain, devices=devices, rank=rank, levels={"interconnect": interconnect}, scratch=scratch)
-    loop.take_turn(stepper, Turn(3))
+    take_turn(stepper, Turn(3))
     stepper.close()
     return (torch.cat([each.detach().flatten() for each in stepper.model.parameters()]) - before).numpy()
 
@@ -121,14 +121,14 @@ def test_an_overflow_in_the_first_step_is_skipped_counted_and_harmless(name):
     training, scales = built(name, "tiny", 4), iter([1e6])
     loss = lambda output, target: training.loss(output, target) * next(scales, 1e-4)  # noqa: E731
     stepper = trainer(dataclasses.replace(training, loss=loss), levels={"precision": "fp16"})
-    assert loop.take_turn(stepper, Turn(3)).skipped_steps == 1
+    assert take_turn(stepper, Turn(3)).skipped_steps == 1
     assert all(each.isfinite().all() for each in stepper.model.parameters())
 
 
 def test_a_loss_that_is_not_finite_fails_the_turn():
     training = dataclasses.replace(built("ncf", "tiny", 4), loss=lambda output, target: output.sum() / 0)
     with pytest.raises(FloatingPointError, match="not finite"):
-        loop.take_turn(trainer(training), Turn(1))
+        take_turn(trainer(training), Turn(1))
 
 
 def in_tensorflow(function):
@@ -158,7 +158,7 @@ def overflow_on_one_replica():
             model, batches, lambda output, _: tf.reduce_mean(output), lambda _: keras.optimizers.SGD(1.0)
         )
         stepper = Trainer(training, support.job("", "tensorflow", 1, 2, {"precision": "fp16"}), strategy)
-    return loop.take_turn(stepper, Turn(2)).skipped_steps, model.get_weights()[0].item()
+    return take_turn(stepper, Turn(2)).skipped_steps, model.get_weights()[0].item()
 
 
 def test_tensorflow_averages_gradients_and_skips_on_all_replicas_when_one_overflows():

@@ -50,14 +50,18 @@ def test_each_kind_of_loop_gives_its_optimizer_steps_time_and_what_it_ran(tmp_pa
     assert "takes 1.200× as long as plain for an optimizer step" in support.command("effects", tmp_path).out
 
 
-def test_ranks_stay_in_step_when_only_one_saves_and_the_optimizer_wraps_another(tmp_path):
+def test_ranks_stay_in_step_when_only_one_saves_and_the_optimizer_wraps_another_and_take_their_bucket(tmp_path):
     launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2
-    done = support.run(design(*launcher, SCRIPT, "checkpoint") + TIMING + "timeout: 2m", tmp_path)
+    text = design(*launcher, SCRIPT, "checkpoint") + "fixed: {bucket: 1KB}\ntimeout: 2m\n"
+    done = support.run(text + TIMING, tmp_path)
     ((trial,),) = [attempt.trials for attempt in attempts_of(done)]
     assert (trial.error, [rank.replicas for rank in trial.ranks]) == (None, [2, 2])
     assert trial.seconds / trial.steps == pytest.approx(0.01)
     assert trial.left_out_seconds == pytest.approx(2.01 * trial.left_out_steps)
     assert trial.left_out_steps > 0
+    # The script builds DDP before its optimizer, with the default of 25 MB, under which its 19 KB make one bucket.
+    assert trial.evidence["bucket"].status == "verified"
+    assert len(trial.ranks[0].readings["bucket"]) > 1
 
 
 def test_scripts_take_turns_and_a_precision_that_is_ignored_is_contradicted(tmp_path):

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from factorbench.protocol import Turn
-from factorbench.worker import loop
 from factorbench.worker.torch_backend.splitting import repeated_blocks
 from factorbench.workloads import llama, moe
 from factorbench.workloads.llama import in_torch as llama_in_torch
 from factorbench.workloads.moe.in_torch import Mixture
 from tests.worker.test_training import built, step_on_meta, trainer
+from tests.worker.turns import take_turn
 
 pytestmark = pytest.mark.framework
 THEIR_NAMES = {
@@ -74,7 +74,7 @@ def test_llama_keeps_every_tensor_on_the_device():
 def test_lora_changes_only_its_adapters_which_are_a_small_share_of_the_full_model():
     training = built("llama_lora", "tiny", 4)
     before = {name: weight.clone() for name, weight in training.model.named_parameters()}
-    loop.take_turn(trainer(training), Turn(3))
+    take_turn(trainer(training), Turn(3))
     changed = {name for name, weight in training.model.named_parameters() if not weight.equal(before[name])}
     assert changed == {name for name in before if name.endswith(("down.weight", "up.weight"))}
     with torch.device("meta"):
@@ -118,7 +118,7 @@ def test_most_of_the_work_has_fp8_operands_and_the_loss_stays_near_that_in_bf16(
     steppers = [trainer(built(name, "tiny", 4), levels={"precision": level}) for level in ("bf16", "fp8")]
     for stepper in steppers:
         stepper.model.eval()
-    expected, losses = (loop.take_turn(stepper, Turn(3)).losses for stepper in steppers)
+    expected, losses = (take_turn(stepper, Turn(3)).losses for stepper in steppers)
     work = steppers[1].observe().multiply_adds
     assert work["float8_e4m3fn"] > sum(work.values()) / 2
     assert losses == pytest.approx(expected, rel=0.02)
@@ -131,7 +131,7 @@ def test_accumulating_two_batches_gives_the_update_of_one_that_is_twice_as_large
         plain = lambda model: torch.optim.SGD(model.parameters(), 1)  # noqa: E731
         changes = {"batches": lambda _: parts, "optimizer": plain, "learning_rate": None, "clip_norm": None}
         stepper = trainer(dataclasses.replace(training, **changes), levels={"accumulate": str(count)})
-        done = loop.take_turn(stepper, Turn(1))
+        done = take_turn(stepper, Turn(1))
         return done.units, done.losses, nn.utils.parameters_to_vector(stepper.model.parameters())
 
     torch.testing.assert_close(weights_after_a_step(2), weights_after_a_step(1), rtol=1e-4, atol=1e-6)

@@ -16,7 +16,6 @@ from PIL import Image
 from factorbench import workloads
 from factorbench.errors import BadInput
 from factorbench.protocol import Turn
-from factorbench.worker import loop
 from factorbench.workloads.contract import Setting
 from factorbench.workloads.datasets import sharding
 from factorbench.workloads.datasets.coco import Coco
@@ -26,6 +25,7 @@ from factorbench.workloads.datasets.squad import Squad
 from factorbench.workloads.datasets.subwords import END
 from tests.support import planned
 from tests.worker.test_training import trainer
+from tests.worker.turns import take_turn
 
 pytestmark = pytest.mark.framework
 WORDS = ["red", "green", "blue", "cat", "dog", "bird", "runs", "sits", "sings"]
@@ -132,7 +132,7 @@ def build(name, root):
 
 def train_and_evaluate(name, root):
     stepper = trainer(build(name, root))
-    loop.take_turn(stepper, Turn(12))
+    take_turn(stepper, Turn(12))
     return stepper.evaluate()
 
 
@@ -159,7 +159,7 @@ def test_each_model_trains_on_its_data_set_and_scores_as_a_constant_once_zeroed(
     training = build(name, tmp_path)
     stepper = trainer(training)
     initial_weights = torch.cat([weight.detach().flatten() for weight in training.model.parameters()])
-    turn = loop.take_turn(stepper, Turn(12))
+    turn = take_turn(stepper, Turn(12))
     weights = torch.cat([weight.detach().flatten() for weight in training.model.parameters()])
     assert 0 <= turn.input_wait_seconds < turn.seconds
     assert weights.isfinite().all()

@@ -12,7 +12,7 @@ from torch import nn
 
 from factorbench import workloads
 from factorbench.protocol import Turn
-from factorbench.worker import loop, torch_backend
+from factorbench.worker import torch_backend
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.workloads import conv, drqa, gemm, rnn
 from factorbench.workloads.contract import Setting
@@ -21,6 +21,7 @@ from factorbench.workloads.optimizers_in_torch import Lamb
 from tests import support
 from tests.support import needs_tensorflow_here
 from tests.worker.test_training import built, step_on_meta
+from tests.worker.turns import take_turn
 
 pytestmark = pytest.mark.framework
 MODELS = [name for name in workloads.NAMES if workloads.spec(name).trains]
@@ -79,7 +80,7 @@ def losses_on_one_batch(name, devices, rank, scratch, parallelism="data", steps=
     job = support.job(name, "torch", batch, devices, {"parallelism": parallelism}, rank=rank, scratch=scratch)
     stepper = torch_backend.trainer_class(parallelism)(training, job, Peers(job, torch.device("cpu")))
     losses, kind = (
-        loop.take_turn(stepper, Turn(steps or {"ncf": 100, "drqa": 100}.get(name, 25))).losses,
+        take_turn(stepper, Turn(steps or {"ncf": 100, "drqa": 100}.get(name, 25))).losses,
         stepper.observe().parallelism,
     )
     stepper.close()
@@ -186,7 +187,7 @@ def test_the_kernels_sizes_are_deepbenchs(shared):
 def test_a_kernel_runs_one_problem_and_shows_its_type(tmp_path, name, problem, flops):
     stepper = torch_backend.start(support.job(name, batch=1, levels={"problem": problem}, scratch=str(tmp_path)))
     torch.set_flush_denormal(False)
-    assert (loop.take_turn(stepper, Turn(2)).units, list(stepper.observe().multiply_adds)) == (2 * flops, ["float32"])
+    assert (take_turn(stepper, Turn(2)).units, list(stepper.observe().multiply_adds)) == (2 * flops, ["float32"])
 
 
 def played(*moves):

@@ -16,6 +16,7 @@ from factorbench.conductor.launching import environment, failure, network, scrat
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool, NodeSlot, SlotRequest
 from factorbench.conductor.launching.views import ViewReport, ViewRequest
+from factorbench.conductor.launching.worktrees import Worktree
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell
 from factorbench.design.factors.interconnect import bits_per_second
@@ -26,12 +27,10 @@ from factorbench.protocol import (
     Evaluated,
     Failed,
     Finish,
-    GpusTraced,
     Hello,
     Job,
     Message,
     Observe,
-    Observed,
     Profile,
     Profiled,
     Ready,
@@ -41,6 +40,7 @@ from factorbench.protocol import (
     Turn,
     TurnDone,
 )
+from factorbench.store.readings import GpusTraced, Observed, Program
 
 M = TypeVar("M", Ready, TurnDone, Rested, Evaluated, Profiled, GpusTraced, Observed)
 Arrived = list[tuple[int, Message | None]]
@@ -54,6 +54,9 @@ class Arm:
     Any method but `stop` may raise `ArmFailed`. The time-out applies separately to each wait for the arm.
     """
 
+    is_idle_until_asked = True
+    """Whether it is sure to do nothing that is timed or tuned before its first turn."""
+
     def __init__(self, cell: Cell, seed: int, logs: Path, timeout_seconds: float) -> None:
         self._cell, self._seed, self._logs, self._timeout_seconds = cell, seed, logs.absolute(), timeout_seconds
         self._step_seconds = 0.0
@@ -65,8 +68,9 @@ class Arm:
         self._channels: dict[int, Channel] = {}
         self.ranks = 0
         self.compile_cache: str | None = None
-        self.is_hooked = False
-        """Whether the arm is an unchanged script, whose steps the hook finds."""
+        self.worktree: Worktree | None = None
+        self.ready: list[Ready] = []
+        """What each rank said that it can do."""
         self._started = 0.0
         self._is_finishing = False
         self._view: ViewRequest | None = None
@@ -157,7 +161,12 @@ class Arm:
 
     def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
         """Wait until every rank has built its model, and return the seconds since the arm started."""
-        return max(ready.at for ready in self._gather(Ready, "starting")) - self._started
+        self.ready = self._gather(Ready, "starting")
+        return max(ready.at for ready in self.ready) - self._started
+
+    def program(self) -> Program | None:
+        """Return what the arm turned out to run, if that was not known before. Call this once it has stopped."""
+        return None
 
     def turn(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> list[TurnDone]:
         self.send_turn(turn)

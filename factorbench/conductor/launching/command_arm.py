@@ -1,5 +1,6 @@
 """Runs a user's command as an arm, once on each node. It runs to its end, or takes turns in `factorbench.steps`."""
 
+import json
 import re
 import sys
 import time
@@ -7,20 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from factorbench.conductor import waiting
-from factorbench.conductor.launching import failure, programs
+from factorbench.conductor.launching import command_output, failure, programs
 from factorbench.conductor.launching.arm import EXIT_SECONDS, WAKE_SECONDS, Arm, Arrived
 from factorbench.conductor.launching.failure import ArmFailed
-from factorbench.conductor.launching.node_slot import CommandExit
-from factorbench.conductor.launching.worktrees import Worktree
-from factorbench.design.factors.base import Program
-from factorbench.protocol import (
-    CHECKOUT_VARIABLE,
-    EVENTS_VARIABLE,
-    TIMES_STEPS_VARIABLE,
-    WORKTREE_VARIABLE,
-    Hello,
-    Ready,
-)
+from factorbench.design import factors
+from factorbench.design.model import Command, value_of
+from factorbench.protocol import CHECKOUT_VARIABLE, EVENTS_VARIABLE, LEVELS_VARIABLE, WORKTREE_VARIABLE, Hello, Ready
+from factorbench.store.readings import Observed, Program
 
 _OWN_EXIT_SECONDS = 5
 _EVENTS_FILE = "events.log"
@@ -29,8 +23,9 @@ _EVENTS_FILE = "events.log"
 class Ended(Exception):
     """The command has exited with status 0 on every node."""
 
-    def __init__(self, endings: Sequence[CommandExit]) -> None:
-        self.endings, self.seconds = endings, max(command_exit.seconds for command_exit in endings)
+    def __init__(self, ranks: tuple[Observed, ...], measure: Callable[[], tuple[str, float]]) -> None:
+        """`measure` returns the name and the value of what the design measures, for a command that took no turns."""
+        self.ranks, self.measure = ranks, measure
 
 
 def _rendezvous(node: int, addresses: Sequence[str]) -> dict[str, str]:
@@ -42,22 +37,29 @@ def _rendezvous(node: int, addresses: Sequence[str]) -> dict[str, str]:
 
 
 class CommandArm(Arm):
+    is_idle_until_asked = False
     _failed_node = 0
-    worktree: Worktree | None = None
+
+    @property
+    def _command(self) -> Command:
+        assert self._cell.definition.command is not None
+        return self._cell.definition.command
 
     def _launch(self, addresses: list[str]) -> None:
-        cell, command = self._cell, self._cell.definition.command
-        assert command is not None
+        cell = self._cell
         given = {"seed": str(self._seed), "python": sys.executable, **cell.levels, "nodes": str(cell.nodes)}
         extra = {"FACTORBENCH_SEED": str(self._seed), "FACTORBENCH_DEVICES": str(cell.devices)}
-        arguments = command.filled(given)
+        arguments = self._command.filled(given)
         if self.compile_cache:
             extra["TORCHINDUCTOR_CACHE_DIR"] = self.compile_cache
-        if command.measure == "steps" or self.worktree:
+        if self._is_watched:
             extra[EVENTS_VARIABLE] = str(self._logs / _EVENTS_FILE)
-        if command.measure == "steps":
+        if cell.definition.is_hooked:
+            levels = factors.levels_for_backend(cell)
+            extra |= {f"FACTORBENCH_{name.upper()}": value_of(level) for name, level in levels.items()}
+            extra[LEVELS_VARIABLE] = json.dumps(levels)
             # An older torchrun always takes the same port, and then only one arm could be alive.
-            extra |= {TIMES_STEPS_VARIABLE: "1", "PET_MASTER_PORT": self.slots[0].address().rpartition(":")[2]}
+            extra["PET_MASTER_PORT"] = self.slots[0].address().rpartition(":")[2]
         if self.worktree:
             self.worktree.link_inputs(arguments)
             extra |= {CHECKOUT_VARIABLE: str(self.worktree.checkout), WORKTREE_VARIABLE: str(self.worktree.top)}
@@ -68,19 +70,20 @@ class CommandArm(Arm):
                 # A command's own launcher may pin its ranks, so it is pinned only when the design asks.
                 [] if cell.levels["placement"] == "auto" else cores,
                 extra | (_rendezvous(node, addresses) if addresses else {}),
-                command.may_take_turns,
+                self._command.may_take_turns,
                 str(self._output(node)),
             )
 
+    @property
+    def _is_watched(self) -> bool:
+        """Whether the command's Python processes write down what they run."""
+        return self._cell.definition.is_hooked or self.worktree is not None
+
     def _folder(self) -> str:
-        assert self._cell.definition.command is not None
-        return str(self.worktree.folder) if self.worktree else self._cell.definition.command.folder
+        return str(self.worktree.folder) if self.worktree else self._command.folder
 
     def program(self) -> Program | None:
-        """Return what the command ran, if its Python processes were watched. Call this once it has stopped."""
-        command = self._cell.definition.command
-        is_watched = self.worktree or (command and command.measure == "steps")
-        return programs.read(self._logs / _EVENTS_FILE, self._folder()) if is_watched else None
+        return programs.read(self._logs / _EVENTS_FILE, self._folder()) if self._is_watched else None
 
     def _output(self, node: int) -> Path:
         return self._logs / (f"output.node{node}.log" if node else "output.log")
@@ -89,10 +92,10 @@ class CommandArm(Arm):
         return self._output(self._failed_node)
 
     def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
-        """Wait until every rank is in `factorbench.steps`. Raise `Ended` if the command exits without calling it."""
-        since, command = time.monotonic(), self._cell.definition.command
-        deadline, ready = since + self._timeout_seconds, dict[int, float]()
-        doing = "still running" + (" and had taken no optimizer step" if command and command.measure == "steps" else "")
+        """Wait until every rank is ready for its turns. Raise `Ended` if the command exits before that."""
+        since = time.monotonic()
+        deadline, ready = since + self._timeout_seconds, dict[int, Ready]()
+        doing = "still running" + (" and had taken no optimizer step" if self._cell.definition.is_hooked else "")
         while not ready or len(ready) < self.ranks:
             self._keep_waiting(doing, since)
             if None not in self._statuses() or self._failures():
@@ -104,14 +107,15 @@ class CommandArm(Arm):
                 )
             for rank, message in self._receive(WAKE_SECONDS):
                 if isinstance(message, Hello):
-                    self.ranks, self.is_hooked = message.ranks or 1, message.is_hook
+                    self.ranks = message.ranks or 1
                 elif isinstance(message, Ready):
                     if rank in ready:
-                        both = "step an optimizer" if self.is_hooked else "call factorbench.steps"
+                        both = "step an optimizer" if message.unit else "call factorbench.steps"
                         raise ArmFailed(f"two processes {both} as rank {rank}; set RANK and WORLD_SIZE")
-                    ready[rank] = message.at
+                    ready[rank] = message
             meanwhile()
-        return max(ready.values()) - self._started
+        self.ready = list(ready.values())
+        return max(rank.at for rank in self.ready) - self._started
 
     def _wait_until_finished(self) -> None:
         """Wait for the ranks alone to exit. They have stopped the shells above them, which therefore never do."""
@@ -148,6 +152,10 @@ class CommandArm(Arm):
             return failed
         endings = [ending for slot in self.slots if (ending := slot.ending())]
         if len(endings) < len(self.slots):
-            left = "stopped training" if self.is_hooked else "left factorbench.steps"
+            left = "stopped training" if any(rank.unit for rank in self.ready) else "left factorbench.steps"
             return ArmFailed(f"the command {left}, and has not exited")
-        return Ended(endings)
+        seconds = max(ending.seconds for ending in endings)
+        return Ended(
+            tuple(Observed(self.ranks, cores=ending.cores, host=ending.host) for ending in endings),
+            lambda: command_output.measured(self._command, seconds, self.log(0)),
+        )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from factorbench.conductor.launching import scratch
+from factorbench.design import factors
 from factorbench.design.factors.base import Cell
 from factorbench.design.model import Design
 from factorbench.design.plan import Entry, Group
@@ -29,20 +30,21 @@ class CompileCaches(contextlib.ExitStack):
         self._cold_blocks = _COLD_BLOCKS if "compiler" in design.factors else 0
         self._root: Path | None = None
         self._folders: dict[tuple[object, ...], str] = {}
-        self.compiling_scripts: list[Cell] = []
-        """The scripts that were timed by their steps and were seen to compile. Their own cache is thrown away."""
+        self.seen_to_compile: list[Cell] = []
+        """The cells in whose steps compiled graphs ran. A script's own cache is thrown away with its other writes."""
 
     def for_trial(self, entry: Entry, group: Group) -> CompileCache | None:
         """Return the cache of a cell that inductor compiles on this node alone, and None for any other."""
         cell = entry.cell
-        is_script = cell.definition.command is not None
-        if not (cell in self.compiling_scripts if is_script else cell.levels.get("compiler") == "inductor"):
-            return None
-        if cell.nodes > 1:
+        # XLA keeps no cache here.
+        was_seen_to_compile = cell in self.seen_to_compile and cell.levels.get("compiler") != "xla"
+        if cell.nodes > 1 or not (
+            was_seen_to_compile or factors.levels_for_backend(cell).get("compiler") == "inductor"
+        ):
             return None
         key = (entry.workload, entry.role, *cell.levels.items())
         if key in self._folders:
-            if is_script or group.check or group.block > self._cold_blocks:
+            if group.check or group.block > self._cold_blocks:
                 return CompileCache(self._folders[key], is_warm=True)
             shutil.rmtree(self._folders[key], ignore_errors=True)
         self._root = self._root or self.enter_context(scratch.folder())

@@ -41,16 +41,17 @@ def given(cell: Cell, inherited: Mapping[str, str], node: int = 0) -> dict[str, 
     """Return the variables that are set explicitly for a cell's ranks. The value `UNSET` removes a variable."""
     variables = {}
     # A command keeps its own thread counts, unless the design sets `env.OMP_NUM_THREADS`.
-    if cell.framework.backend:
+    if cell.threads:
         variables["OMP_NUM_THREADS"] = variables["OPENBLAS_NUM_THREADS"] = str(cell.threads)
         # torch would let this one override OMP_NUM_THREADS.
         variables["MKL_NUM_THREADS"] = UNSET
     # A waiting arm must not spin. But this policy can slow a step on the CPU by a quarter, so a script that is to run
     # unchanged keeps its own, and so does a command that never waits.
-    if cell.definition.command is None or cell.definition.command.measure == "auto":
+    command = cell.definition.command
+    if command is None or command.measure == "auto":
         variables["OMP_WAIT_POLICY"] = "PASSIVE"
     # Launchers such as DeepSpeed's read each entry as a number. In the order of the PCI bus, CUDA's numbers are NVML's.
-    gpus = (str(gpu.index) if cell.definition.command else gpu.uuid for gpu in cell.gpus[cell.on_node(node)])
+    gpus = (str(gpu.index) if command else gpu.uuid for gpu in cell.gpus[cell.on_node(node)])
     variables |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), **cell.framework.variables}
     if cell.platform == "cuda":
         variables |= {
@@ -60,7 +61,7 @@ def given(cell: Cell, inherited: Mapping[str, str], node: int = 0) -> dict[str, 
             # NCCL's threads poll while an arm is paused, and only their names tell them from a native loader's.
             "NCCL_SET_THREAD_NAME": "1",
         }
-    elif cell.framework.backend:
+    elif cell.threads:
         if cell.nodes == 1:
             variables["GLOO_SOCKET_IFNAME"] = LOOPBACK
         # In some launches but not in others, glibc returns freed tensors to the kernel, which changes the step time by

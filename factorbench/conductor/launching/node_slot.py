@@ -135,7 +135,7 @@ class LocalSlot:
 
     def start_rank(self, job: Job, log: str) -> None:
         job = replace(job, scratch=str(self._folder))
-        if job.workload.endswith(".py"):
+        if job.runs_users_code:
             job = replace(job, variables={TRACKERS_VARIABLE: str(self._folder / "trackers")})
         if view := self._opened_view(job.network_pid):
             variables = job.variables | view.variables(self._variables)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from factorbench import git
-from factorbench.design.factors.base import Program
+from factorbench.store.readings import Program
 
 _STAGES = ("python", "torch", "unsupported", "step")
 """The events that show how far a process got, with the furthest last."""

@@ -133,10 +133,10 @@ def _measure(group: Group, attempt: int, into: Path, context: Context, pool: Nod
         # The fault lay with one cell, so the others may take turns again.
         context.crowded.pop(group.name, None)
     for record in measured.trials:
-        if record.ranks and all(rank.script and not rank.script.tunes_convolutions for rank in record.ranks):
+        if record.ranks and not any(rank.may_tune_kernels for rank in record.ranks):
             context.may_start_together.append(record.cell)
-        if context.compile_caches and any(rank.script and rank.compiled_graphs for rank in record.ranks):
-            context.compile_caches.compiling_scripts.append(record.cell)
+        if context.compile_caches and any(rank.compiled_graphs for rank in record.ranks):
+            context.compile_caches.seen_to_compile.append(record.cell)
     return measured
 
 
@@ -166,12 +166,13 @@ class _LiveArms:
                     self._time_alone(self._trials[0])
             elif self._live():
                 self._take_turns()
+        for trial in self._live() if self._context.plan.design.profile else ():
+            with self._guard(trial):
+                trial.profile()
         for trial in self._live():
-            trial.let_command_exit()
+            trial.let_exit()
         for trial in self._live():
             with self._guard(trial):
-                if self._context.plan.design.profile and trial.record.cell.framework.backend:
-                    trial.profile()
                 trial.finish()
 
     def _live(self) -> list[LiveTrial]:
@@ -179,11 +180,7 @@ class _LiveArms:
 
     def _warm_up(self) -> None:
         self._show("starting")
-        processes = sum(trial.record.cell.real_devices // trial.record.cell.nodes for trial in self._trials)
-        if self._trials[0].record.cell.definition.command:
-            self._start_known_scripts()
-        elif processes * _PROCESS_BYTES < memory.available_bytes() / 2:
-            self._start(self._trials)
+        self._start_together()
         largest_arm_bytes = 0
         for number, trial in enumerate(self._trials, 1):
             self._show(f"warming up {number} of {len(self._trials)}")
@@ -201,13 +198,17 @@ class _LiveArms:
                         raise _reads_ahead(at_work)
             largest_arm_bytes = max(largest_arm_bytes, available - memory.available_bytes())
 
-    def _start_known_scripts(self) -> None:
+    def _start_together(self) -> None:
         """Start the arms together if all may. Otherwise each starts alone, since it may be timed from its start."""
         context, records = self._context, [trial.record for trial in self._trials]
-        are_known = all(record.cell in context.may_start_together for record in records)
-        if len(records) > 1 and are_known and records[0].group not in context.start_apart:
+        processes = sum(record.cell.real_devices // record.cell.nodes for record in records)
+        if len(records) == 1 or records[0].group in context.start_apart:
+            return
+        busy = [trial.record.cell for trial in self._trials if not trial.is_idle_until_asked]
+        are_known = all(cell in context.may_start_together for cell in busy)
+        if are_known and processes * _PROCESS_BYTES < memory.available_bytes() / 2:
             self._start(self._trials)
-            if len(self._live()) < len(records):
+            if busy and len(self._live()) < len(records):
                 raise _MustStartApart
 
     def _start(self, trials: Sequence[LiveTrial]) -> None:

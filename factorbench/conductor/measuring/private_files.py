@@ -14,7 +14,7 @@ from factorbench.conductor.launching.protections import SCRATCH_VARIABLE
 from factorbench.conductor.launching.views import ViewReport, ViewRequest
 from factorbench.design import scripts
 from factorbench.design.factors.base import Cell
-from factorbench.design.model import Design, Workload
+from factorbench.design.model import Design
 from factorbench.errors import BadInput, RunFailed
 from factorbench.protection.rules import Event, Preparation, holder, is_inside
 from factorbench.store.records import PrivateFiles, Trial, TurnRow
@@ -34,17 +34,12 @@ class MustStartAgain(Exception):
     """A launch needs something that can be done only before it starts."""
 
 
-def folders_of(workload: Workload) -> list[str]:
-    """Return the folder in which a user's workload runs, and any other in which its code lies."""
-    return [workload.command.folder] if workload.command else [os.getcwd(), os.path.dirname(workload.file or "")]
-
-
 def check(design: Design, beside: Path) -> None:
     """Refuse to start if this host cannot protect the user's files, and create each writable path that is missing."""
     if design.protection == "none":
         return
-    for workload in filter(lambda workload: workload.is_own, design.workloads):
-        protections.find(design.protection, folders_of(workload)[0], str(beside.absolute()))
+    for folder in [folder for workload in design.workloads for folder in workload.folders[:1]]:
+        protections.find(design.protection, folder, str(beside.absolute()))
     for text in (text for text in design.writable if not os.path.exists(text)):
         path, is_file = Path(text), _FILE_SUFFIX.search(text)
         try:
@@ -67,7 +62,7 @@ class FileRules:
     def request(self, trial: Trial, folders: list[str], ours: Iterable[str], logs: Path) -> ViewRequest | None:
         """Return the view for a trial, or None if it needs none. `ours` are the folders that factorbench reads back."""
         kind = self._design.protection
-        if kind == "none" or not trial.cell.definition.is_own:
+        if kind == "none" or not folders:
             return None
         # An overlay exists on one node only, and a rank must see what a rank on another node has written.
         is_shared = trial.cell.nodes > 1 and kind != "overlay" and self._has_mirror(folders[0])
@@ -96,8 +91,6 @@ class FileRules:
 
         `output` holds the last lines of a trial that has failed. This may raise `MustStartAgain`.
         """
-        if not reports:
-            return None
         events = [event for report in reports for event in report.events]
         trial.files = _summary(reports, events, folder)
         if cause := _lack_of_space(reports, events, folder, output or ""):
@@ -134,7 +127,7 @@ class FileRules:
             folder = os.path.dirname(event.path)
             if event.kind == "unfolded":
                 needs.add(("unfold_first", event.path))
-            elif folders[folder] > 1 and not any(is_inside(own, folder) for own in folders_of(trial.cell.definition)):
+            elif folders[folder] > 1 and not any(is_inside(own, folder) for own in trial.cell.definition.folders):
                 needs.add(("copy_first", folder))
             else:
                 needs.add(("copy_first", event.path))
@@ -142,8 +135,7 @@ class FileRules:
 
 
 def _named_folders(cell: Cell, folder: str) -> list[str]:
-    command = cell.definition.command
-    words = scripts.named_paths([*(command.arguments if command else ()), *cell.levels.values()])
+    words = scripts.named_paths([*cell.definition.arguments, *cell.levels.values()])
     paths = (os.path.join(folder, os.path.expanduser(word)) for word in (*words, cell.definition.data or ""))
     return sorted({os.path.realpath(path) for path in paths if os.path.isdir(path)})
 

@@ -8,24 +8,26 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from factorbench.conductor.launching import command_output, failure
+from factorbench.conductor.launching import failure
 from factorbench.conductor.launching.arm import Arm
 from factorbench.conductor.launching.command_arm import CommandArm, Ended
 from factorbench.conductor.launching.compile_caches import CompileCache
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.launching.worktrees import Worktree
-from factorbench.conductor.measuring import gpu_time, private_files, script_steps
+from factorbench.conductor.measuring import script_steps
 from factorbench.conductor.measuring.meter import Meter, TurnReadings
 from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.measuring.warm_up import WarmUp
-from factorbench.design.model import OPTIMIZER_STEPS, UNNAMED_UNIT, Timing
-from factorbench.protocol import Buckets, Communication, Observed, Rest, Rested, Turn, TurnDone, Work
+from factorbench.design.model import UNNAMED_UNIT, Timing
+from factorbench.protocol import OPTIMIZER_STEPS, Rest, Rested, Turn, TurnDone
 from factorbench.store import evidence
+from factorbench.store.readings import Observed
 from factorbench.store.records import GroupMeasurements, StepRow, Trial, TurnRow
 
 FIRST_STEPS = 2
 """The number of steps that are timed as start-up. The second is included because DDP rebuilds its buckets in it."""
+_LONG_STEP_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,23 +78,18 @@ class LiveTrial:
         files: FileRules | None = None,
     ) -> None:
         self.record, self.logs, self._measured = record, logs, measured
-        self._arm = (Arm if record.cell.framework.backend else CommandArm)(
-            record.cell, record.seed, logs, timeout_seconds
-        )
+        arm_class = CommandArm if record.cell.definition.command else Arm
+        self._arm = arm_class(record.cell, record.seed, logs, timeout_seconds)
         if cache is not None:
             self._arm.compile_cache, record.warm_cache = cache.folder, cache.is_warm
-        if isinstance(self._arm, CommandArm):
-            self._arm.worktree = worktree
-        self._files, self._worktree = files, worktree
+        self._files, self._arm.worktree = files, worktree
         self._early_evidence: tuple[Observed, ...] = ()
         self._losses: list[float] = []
-        """The loss of every step of a hooked script so far."""
+        """The loss of every step so far."""
         self._meter = Meter(len(record.cell.gpus), self._arm.slots)
         self._turns = 0
         self._sent: deque[Turn] = deque()
         self._turn_started = 0.0
-        self.holds_its_batches = True
-        """Whether every rank's batches are a list in memory, as its first steps showed."""
         self.started = False
         self._started_at = 0.0
         self.step_seconds = 0.0
@@ -110,33 +107,38 @@ class LiveTrial:
 
     @property
     def _folders(self) -> list[str]:
-        if self._worktree:
-            return list(dict.fromkeys([str(self._worktree.folder), str(self._worktree.top)]))
-        return private_files.folders_of(self.record.cell.definition)
+        if worktree := self._arm.worktree:
+            return list(dict.fromkeys([str(worktree.folder), str(worktree.top)]))
+        return self.record.cell.definition.folders
+
+    @property
+    def is_idle_until_asked(self) -> bool:
+        return self._arm.is_idle_until_asked
 
     def _fault_of_view(self, output: str | None = None) -> str | None:
         """Judge the view of the files, once. `output` is the end of the log of a trial that has failed."""
         reports, self._arm.view_reports = self._arm.view_reports, []
         turns = [turn for turn in self._measured.turns if turn.trial == self.record.trial]
-        return self._files.judge(self.record, self._folders[0], reports, turns, output) if self._files else None
+        return (
+            self._files.judge(self.record, self._folders[0], reports, turns, output)
+            if self._files and reports
+            else None
+        )
 
     def wait_ready(self) -> None:
         self.record.setup_seconds = self._arm.wait_ready(self._meter.sample)
+        self.record.unit = self._arm.ready[0].unit or self.record.unit
 
     def first_steps(self) -> list[TurnDone]:
         done = self._arm.turn(Turn(FIRST_STEPS, to_target=self.record.cell.definition.goal is not None))
         self.record.first_steps_seconds = _slowest(done)
-        self.holds_its_batches = not self._arm.is_hooked and all(share.input_wait_seconds is None for share in done)
-        if self._arm.is_hooked:
-            self.record.unit, self._losses = OPTIMIZER_STEPS, script_steps.all_losses(done)
-            # A script may end before it is asked to, and then could give no evidence.
+        self._losses = script_steps.all_losses(done)
+        if any(rank.may_end for rank in self._arm.ready):
             self._early_evidence = tuple(self._arm.observe())
         return done
 
     def _uninterrupted(self, done: list[TurnDone]) -> list[TurnDone]:
         """Return a turn without the steps in which a script validated or saved a checkpoint."""
-        if not self._arm.is_hooked:
-            return done
         self._losses += script_steps.all_losses(done)
         return script_steps.without_interrupted(done)
 
@@ -146,7 +148,7 @@ class LiveTrial:
         progress = WarmUp(timing)
         while steps := progress.next_steps():
             done = self._uninterrupted(self._arm.turn(Turn(steps)))
-            if not (steps := len(done[0].step_seconds) if self._arm.is_hooked else steps):
+            if not (steps := len(done[0].step_seconds)):
                 continue
             # A skipped step leaves out the optimizer, and so is faster than a real one.
             progress.add(steps, _slowest(done), any(rank.skipped_steps or rank.compiled_graphs for rank in done))
@@ -155,7 +157,7 @@ class LiveTrial:
 
     def rest(self, seconds: float, after_seconds: float = 0) -> Rested:
         """Pause the arm, and find out whether anything in it goes on working."""
-        if self.holds_its_batches:
+        if not any(rank.may_read_ahead for rank in self._arm.ready):
             return Rested(may_read_ahead=False, at_work=None)
         answers = self._arm.rest(Rest(seconds, after_seconds))
         at_work = next((answer.at_work for answer in answers if answer.at_work), None)
@@ -252,17 +254,15 @@ class LiveTrial:
     def profile(self) -> None:
         """Profile the arm. A cell's work is the same in every block, so it is counted only in the first."""
         profiled = self._arm.profile(with_work=self.record.block == 1)
-        self.record.work = Work(**profiled.work) if profiled.work else None
-        self.record.communication = Communication(**profiled.communication) if profiled.communication else None
-        self.record.buckets = Buckets(**profiled.buckets) if profiled.buckets else None
+        self.record.work, self.record.buckets = profiled.work, profiled.buckets
+        self.record.communication = profiled.communication
         self.record.all_reduce_curve = [(size, seconds) for size, seconds in profiled.all_reduce_curve or ()]
 
     def ended(self, ending: Ended) -> None:
         """Finish the trial of a command that exited by itself, after its one timed run or when its batches ran out."""
-        record, command = self.record, self.record.cell.definition.command
-        assert command is not None
+        record = self.record
         if record.setup_seconds is None:
-            record.measure, record.seconds = command_output.measured(command, ending.seconds, self._arm.log(0))
+            record.measure, record.seconds = ending.measure()
             readings = self._meter.end(record.trial, 1, 0)
             record.unit, record.units, record.steps, record.nvlink_bytes = "runs", 1, 1, readings.nvlink_bytes
             if record.schedule == "turns":
@@ -270,40 +270,38 @@ class LiveTrial:
             row = TurnRow(record.trial, 1, round(self._started_at, 3), 1, 0, record.seconds, 1, readings.nvlink_bytes)
             self._measured.turns.append(row)
             self._measured.telemetry += readings.rows
-        elif not self._turns and self._arm.is_hooked:
+        elif not self._turns and record.unit == OPTIMIZER_STEPS:
             raise ArmFailed(
                 "it ended during its warm-up, before any optimizer step was timed; let it train for at least a few "
                 "seconds, or measure its wall time"
             )
         elif not self._turns:
             raise ArmFailed("its loop ended before its first timed turn; give it more steps, or shorten `timing`")
-        self._close(
-            self._early_evidence
-            or tuple(
-                Observed(self._arm.ranks, 0, 0, cores=command_exit.cores, host=command_exit.host)
-                for command_exit in ending.endings
-            )
-        )
+        self._close(self._early_evidence or ending.ranks)
 
-    def let_command_exit(self) -> None:
-        """Tell a command on the CPU that it is done, so that the arms' slow exits overlap. `finish` must follow."""
-        if self.record.cell.definition.command and self.record.cell.platform == "cpu":
+    def let_exit(self) -> None:
+        """Tell an arm on the CPU that it is done, so that the arms' slow exits overlap. `finish` must follow."""
+        if self.record.cell.platform == "cpu":
             self._arm.send_finish()
 
     def finish(self) -> None:
-        cell = self.record.cell
-        script_uses_gpus = any(rank.gpu_uuids for rank in self._early_evidence)
-        if cell.platform != "cuda" or not (cell.framework.backend or script_uses_gpus):
+        record = self.record
+        if record.cell.platform != "cuda" or not any(rank.can_trace for rank in self._arm.ready):
             self._close(tuple(self._arm.finish()))
             return
         # The evidence is taken first, so that a profiler that crashes or hangs does not cost the trial.
-        ranks = self._early_evidence or tuple(self._arm.observe())
+        ranks = tuple(self._arm.observe())
         try:
-            steps = gpu_time.steps_to_trace(self.record)
-            gpu_time.record_shares(self.record, self._arm.trace_gpus(steps), steps)
+            # Four steps cover each synthetic batch, but the trace of a long step is large.
+            first, *others = self._arm.trace_gpus(2 if record.seconds / record.steps > _LONG_STEP_SECONDS else 4)
+            if all(trace.compute_seconds for trace in (first, *others)):
+                # The kernels' names are most of a trace's size, so only the first rank's are kept.
+                record.traces = (first, *(dataclasses.replace(trace, kernels={}) for trace in others))
+            else:
+                record.trace_error = "the profiler recorded no kernel; another profiler may hold CUPTI"
             self._arm.finish()
         except ArmFailed as error:
-            self.record.trace_error = str(error)
+            record.trace_error = str(error)
         self._close(ranks)
 
     def _close(self, ranks: tuple[Observed, ...]) -> None:
@@ -313,18 +311,14 @@ class LiveTrial:
         self.stop()
         if fault := self._fault_of_view():
             raise ArmFailed(fault)
-        self._record_program()
+        self.record.program = self._arm.program()
         self.record.loss_windows = script_steps.loss_windows(self._losses)
         self.record.evidence = evidence.derive(self.record, self.logs)
         self.record.status = "finished"
 
-    def _record_program(self) -> None:
-        if isinstance(self._arm, CommandArm):
-            self.record.program = self._arm.program()
-
     def fail(self, error: ArmFailed) -> None:
         self.stop()
-        self._record_program()
+        self.record.program = self._arm.program()
         self.record.status, self.record.error = "failed", str(error)
         self.record.cannot_capture, self.record.out_of_memory = error.cannot_capture, error.out_of_memory
         self.record.log_tail = failure.tail(self._arm.log(error.rank))

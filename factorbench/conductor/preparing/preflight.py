@@ -114,6 +114,7 @@ def _source_digest() -> str:
     for path in [
         _PACKAGE / "frameworks.py",
         _PACKAGE / "protocol.py",
+        _PACKAGE / "timeline.py",
         *(source for part in _MEASURING for source in sorted((_PACKAGE / part).rglob("*.py"))),
     ]:
         digest.update(path.relative_to(_PACKAGE).as_posix().encode() + path.read_bytes())

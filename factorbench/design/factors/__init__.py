@@ -1,46 +1,23 @@
 """The factors. Each has a module here that defines `FACTOR`, and the backends apply it inside a framework."""
 
+import pkgutil
 import re
 from importlib import import_module
 
 from factorbench.design.factors import own
-from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings
+from factorbench.design.factors.base import Cell, Factor, TrialReadings
 from factorbench.design.factors.own import Own
 from factorbench.design.factors.variable import Variable
 from factorbench.design.model import value_of
 from factorbench.errors import UnknownName, unknown
+from factorbench.store.readings import Evidence
 
-__all__ = [
-    "BUILT_IN",
-    "YIELD_TO_PLACEHOLDERS",
-    "Own",
-    "acting_on",
-    "is_known",
-    "judge",
-    "levels_for_backend",
-    "named",
-    "variables",
-]
+__all__ = ["BUILT_IN", "Own", "acting_on", "is_known", "judge", "levels_for_backend", "named", "variables"]
 
-_NAMES = (
-    "interconnect",
-    "precision",
-    "compiler",
-    "nodes",
-    "devices",
-    "batch",
-    "size",
-    "placement",
-    "parallelism",
-    "problem",
-    "bucket",
-    "gradients",
-    "accumulate",
-    "revision",
-)
-BUILT_IN: dict[str, Factor] = {name: import_module(f"{__name__}.{name}").FACTOR for name in _NAMES}
-YIELD_TO_PLACEHOLDERS = ("bucket", "gradients", "accumulate", "revision")
-"""The factors that a command's placeholder takes over for the whole design. Older designs may use these names so."""
+_LISTED_FIRST = ("interconnect", "precision", "compiler", "nodes", "devices", "batch", "size", "placement")
+_NAMES = dict.fromkeys([*_LISTED_FIRST, *(module.name for module in pkgutil.iter_modules(__path__))])
+_MODULES = [import_module(f"{__name__}.{name}") for name in _NAMES]
+BUILT_IN: dict[str, Factor] = {module.FACTOR.name: module.FACTOR for module in _MODULES if hasattr(module, "FACTOR")}
 _USUAL_MISTAKES = {"xla": "compiler", "gpus": "devices", "amp": "precision"}
 
 
@@ -61,17 +38,14 @@ def named(name: str) -> Factor:
 def acting_on(cell: Cell, name: str) -> Factor:
     """Return the factor that applies to this cell.
 
-    If a built-in factor cannot act on a command, its level is passed to the command as plain text.
+    A level that a command takes through a placeholder is the command's to apply, and so is one that cannot reach it.
     """
-    command = cell.definition.command
-    if command is None:
-        return named(name)
     if not is_known(name):
         return Own(name)
-    factor = named(name)
-    if factor.for_commands == "always" or (factor.reaches_command(cell) and name not in command.placeholders):
+    factor, workload = named(name), cell.definition
+    if not workload.command or factor.for_commands == "always":
         return factor
-    return Own(name)
+    return factor if factor.reaches_command(cell) and name not in workload.placeholders else Own(name, meaning=factor)
 
 
 def variables(cell: Cell) -> dict[str, str]:
@@ -81,8 +55,8 @@ def variables(cell: Cell) -> dict[str, str]:
 
 
 def levels_for_backend(cell: Cell) -> dict[str, str]:
-    """Return the levels that a rank must apply, by the names of their factors."""
-    levels = {name: named(name).level_for_backend(cell) for name in cell.levels}
+    """Return the levels that the measured process must apply, by the names of their factors."""
+    levels = {name: acting_on(cell, name).level_for_backend(cell) for name in cell.levels}
     return {name: level for name, level in levels.items() if level is not None}
 
 

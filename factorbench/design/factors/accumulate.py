@@ -11,7 +11,7 @@ NAME = "accumulate"
 
 
 def batches_in_a_step(cell: Cell) -> int:
-    return int(cell.levels.get(NAME, 1)) if cell.trains and not cell.definition.command else 1
+    return int(cell.levels.get(NAME, 1)) if cell.trains and cell.batch else 1
 
 
 class Accumulate(Factor):

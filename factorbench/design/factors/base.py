@@ -11,23 +11,14 @@ from factorbench.frameworks import Framework
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 from factorbench.links.curve import Link
-from factorbench.protocol import Observed
 from factorbench.readers.nccl_log import NcclLog
+from factorbench.store.readings import Evidence, Observed, Program
 from factorbench.workloads.contract import Setting
 
-EVIDENCE_RULES = 4
-"""Raise this when a judge's verdict on the same readings changes, and keep the older verdict for older trials.
+__all__ = ["EVIDENCE_RULES", "Cell", "Evidence", "Factor", "TrialReadings", "verified_if"]
 
-Version 2 needs NVLS to have been used and not only available, refuses float16 work under bf16, and compares the
-numbers that NCCL echoes by their value. Version 3 asks for no evidence where a level is a whole command line.
-Version 4 checks which GPUs a command opened, and doubts its NVLS where NCCL prepares that unasked.
-"""
-
-
-@dataclass(frozen=True)
-class Evidence:
-    status: Literal["verified", "contradicted", "unknown", "not_applicable"]
-    detail: str
+EVIDENCE_RULES = 5
+"""Raise this when a judge's verdict on the same readings changes, and keep the older one in `store/migration.py`."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class Cell:
     platform: str
     levels: Mapping[str, str]
     batch: int
-    """Examples for each device in one step."""
+    """Examples for each device in one step. It is 0 if the program chooses them itself, and so is `threads`."""
     threads: int = 1
     cores: tuple[tuple[int, ...], ...] = ()
     """The logical processors of each device's rank."""
@@ -87,24 +78,6 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Program:
-    """What a user's command turned out to run. Of several Python processes, this is the one that trained."""
-
-    reached: Literal["nothing", "python", "torch", "unsupported", "step"] = "nothing"
-    """How far the hook got: into a Python process, to an import of torch, or to an optimizer step."""
-    unsupported: str | None = None
-    """The versions of Python and torch, if they are too old for the hook."""
-    commit: str | None = None
-    interpreter: str | None = None
-    versions: dict[str, str] = field(default_factory=dict)
-    """The versions of Python and of each package that is installed for it."""
-    ran_revision: bool = False
-    checkouts_script: str | None = None
-    """A script that ran from the user's checkout although the revision has its own."""
-    modules_from_elsewhere: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class TrialReadings:
     """What was read back from a trial. The totals are over its timed turns and all of its ranks."""
 
@@ -117,7 +90,6 @@ class TrialReadings:
     nvlink_bytes: float | None = None
     nccl: NcclLog | None = None
     graph_launches_per_step: float | None = None
-    rules: int = EVIDENCE_RULES
     counters: Mapping[str, float] = field(default_factory=dict)
     program: Program | None = None
     printed: Mapping[str, bool | None] = field(default_factory=dict)
@@ -138,9 +110,9 @@ class Factor(ABC):
     frameworks: tuple[Framework, ...] | None = None
     """The frameworks whose backends can apply it, or None for all. The cells of any other are skipped."""
     applied_by_backend: bool = True
-    """Whether a rank's backend is given the level. False if the conductor applies it, as it does `devices`."""
+    """Whether the measured process applies the level. False if the conductor does, as it does `devices`."""
     for_commands: Literal["never", "unless_placeholder", "always"] = "never"
-    """Whether it acts on a user's command. Where it does not, a command gets the level as plain text."""
+    """Whether factorbench applies it to a user's command. Where it does not, the level is the command's to apply."""
     needs_several_devices: bool = False
     """Whether it can have no effect on one device. On a host with one GPU it is left out of the design."""
     default_devices: int = 1
@@ -174,12 +146,16 @@ class Factor(ABC):
         return cell.levels[self.name] if self.applied_by_backend else None
 
     def reaches_command(self, cell: Cell) -> bool:
-        """Return whether the conductor can apply this cell's level to a command without the command's help."""
-        return self.for_commands != "never"
+        """Return whether this cell's level can be applied to a command without the command's help."""
+        return self.for_commands != "never" and (cell.definition.is_hooked or not self.applied_by_backend)
 
     @abstractmethod
     def judge(self, cell: Cell, readings: TrialReadings) -> Evidence:
         """Decide whether the readings show that this cell's level took effect."""
+
+    def judge_command(self, level: str, readings: TrialReadings) -> Evidence | None:
+        """Judge a level that a command has applied by itself. Return None if the readings cannot show its effect."""
+        return None
 
 
 def verified_if(holds: bool, detail: str) -> Evidence:

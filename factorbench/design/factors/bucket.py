@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
-from factorbench.frameworks import TORCH
+from factorbench.frameworks import COMMAND, TORCH
 from factorbench.hardware.host import Host
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmg])i?b?)?")
@@ -16,7 +16,8 @@ class Bucket(Factor):
     name = "bucket"
     summary = "DDP's bucket_cap_mb, the gradients in one all-reduce; as there, 1MB is 2^20 bytes"
     levels = ("SIZE",)
-    frameworks = (TORCH,)
+    frameworks = (TORCH, COMMAND)
+    for_commands = "unless_placeholder"
     needs_several_devices = True
     default_devices = 2
 

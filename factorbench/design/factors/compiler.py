@@ -57,10 +57,17 @@ class Compiler(Factor):
             if (launches := readings.graph_launches_per_step) is None:
                 return Evidence("unknown", "the profiler recorded no call of CUDA's API")
             return verified_if(launches >= 1, f"the profiler saw {launches:g} CUDA graph launches in a step")
-        graphs = [rank.compiled_graphs for rank in readings.ranks]
-        if cell.levels[self.name] == "none":
-            return verified_if(max(graphs) == 0, f"{max(graphs)} graphs compiled")
-        return verified_if(min(graphs) > 0, f"{min(graphs)} graphs compiled")
+        return _judge_graphs(cell.levels[self.name], readings)
+
+    def judge_command(self, level: str, readings: TrialReadings) -> Evidence | None:
+        return _judge_graphs(level, readings) if level in ("none", "on", "inductor") else None
+
+
+def _judge_graphs(level: str, readings: TrialReadings) -> Evidence:
+    graphs = [rank.compiled_graphs for rank in readings.ranks]
+    if level == "none":
+        return verified_if(max(graphs) == 0, f"{max(graphs)} graphs compiled")
+    return verified_if(min(graphs) > 0, f"{min(graphs)} graphs compiled")
 
 
 def _inductor_skip_reason(cell: Cell, host: Host) -> str | None:

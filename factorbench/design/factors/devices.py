@@ -30,7 +30,7 @@ class Devices(Factor):
             return f"needs {cell.real_devices} GPUs of one model, and {len(cell.gpus)} are visible"
         needed = cell.real_devices // cell.nodes * cell.threads
         processors = min(sum(map(len, node.cores)) for node in host.nodes[: cell.nodes])
-        if cell.platform == "cpu" and not cell.definition.command and needed > processors:
+        if cell.platform == "cpu" and needed > processors:
             return f"needs {needed} cores, {cell.threads} for each rank, and this job has {processors}"
         return None
 
@@ -57,11 +57,10 @@ class Devices(Factor):
 
 def _judge_command(cell: Cell, readings: TrialReadings) -> Evidence:
     """Judge by the GPUs that the ranks opened, since a launcher or a script may replace `CUDA_VISIBLE_DEVICES`."""
-    checks_gpus = cell.platform == "cuda" and readings.rules >= 4
     # A torch that is too old to give a UUID gives a name such as `cuda:0`.
     opened = {uuid.removeprefix("GPU-") for rank in readings.ranks for uuid in rank.gpu_uuids if ":" not in uuid}
     others = opened - {gpu.uuid.removeprefix("GPU-") for gpu in cell.gpus}
-    if checks_gpus and others:
+    if cell.platform == "cuda" and others:
         return Evidence(
             "contradicted",
             f"it trained on GPUs that it was not given ({', '.join(sorted(others))}); let it keep "
@@ -70,10 +69,8 @@ def _judge_command(cell: Cell, readings: TrialReadings) -> Evidence:
     # One process may drive several devices, and a command on the CPU may start any number.
     if cell.devices == 1 or readings.ranks[0].replicas != cell.devices:
         return Evidence("unknown" if cell.devices > 1 else "not_applicable", "a command decides what it runs on")
-    detail = (
-        f"{cell.devices} ranks {'took optimizer steps' if readings.ranks[0].script else 'called factorbench.steps'}"
-    )
-    if not checks_gpus:
+    detail = f"{cell.devices} ranks took steps"
+    if cell.platform == "cpu":
         return Evidence("verified", detail)
     if len(opened) == cell.devices:
         return Evidence("verified", f"{detail} on the chosen GPUs")

@@ -72,10 +72,9 @@ def host_skip_reason(gpus: Sequence[Gpu], host: Host) -> str | None:
 
 
 def skip_reason(cell: Cell, host: Host) -> str | None:
-    if cell.definition.command:
-        return "an emulated link needs factorbench's own DDP hook, which a command does not have; use a workload file"
     if cell.framework is not TORCH:
-        return f"an emulated link is a hook in torch's DDP, so {cell.framework.name} cannot use it"
+        advice = "use a built-in workload or a workload file in torch"
+        return f"an emulated link is factorbench's own hook in torch's DDP, which {cell.framework.name} lacks; {advice}"
     if cell.levels.get("parallelism", "data") != "data":
         return "an emulated link stands in for the all-reduces of data parallelism only"
     if cell.definition.goal:

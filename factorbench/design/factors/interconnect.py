@@ -126,12 +126,8 @@ class Interconnect(Factor):
 
 def _nvls_algorithms(cell: Cell) -> str:
     nvls = "nvls" if cell.nodes == 1 else "nvlstree"
-    if cell.definition.command:
-        # NVLS cannot average, or take the maximum of float32, and NCCL fails if no allowed algorithm can. A command may
-        # do both, and may bring an NCCL that knows only a plain list. The evidence shows whether NVLS was chosen.
-        return f"ring,{nvls}"
     # Left alone, NCCL's tuner takes the ring on a few GPUs. NVLS has no broadcast, so the others keep theirs.
-    return f"ring,tree;allreduce:{nvls}"
+    return f"ring,tree;allreduce:{nvls}" if transport_evidence.forces_nvls(cell) else f"ring,{nvls}"
 
 
 def _nvls_skip_reason(cell: Cell, host: Host) -> str | None:

@@ -1,21 +1,23 @@
-"""A factor that only the user's command understands, and the evidence that a command can give for it."""
+"""A factor whose level the user's command applies, and the evidence that a command can give for it."""
 
 import contextlib
 from collections.abc import Mapping
 
-from factorbench.design.factors import compiler, precision
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
+from factorbench.frameworks import COMMAND
 
-_UNKNOWN = Evidence("unknown", "the command was given the level, but nothing shows what it did with it")
+UNSEEN = Evidence("unknown", "the command was given the level, but nothing shows what it did with it")
 
 
 class Own(Factor):
     summary = "any factor that a command's {placeholder} names"
     levels = ("VALUE",)
+    frameworks = (COMMAND,)
     applied_by_backend = False
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, meaning: Factor | None = None) -> None:
+        """`meaning` is the built-in factor of the same name, which may be able to check what the command did."""
+        self.name, self._meaning = name, meaning
 
     def parse(self, text: str) -> str:
         if "\0" in text:
@@ -26,40 +28,18 @@ class Own(Factor):
         return {f"FACTORBENCH_{self.name.upper()}": cell.levels[self.name]}
 
     def judge(self, cell: Cell, readings: TrialReadings) -> Evidence:
-        command, level = cell.definition.command, cell.levels[self.name]
-        if readings.rules >= 3 and command and command.arguments == ("sh", "-c", f"{{{self.name}}}"):
+        if cell.definition.arguments == ("sh", "-c", f"{{{self.name}}}"):
             return Evidence("not_applicable", "the level is the command line that ran")
-        if all(rank.script and rank.script.profiled for rank in readings.ranks):
-            # A script's own names for its levels, such as `O2`, mean nothing to the hook.
-            with contextlib.suppress(ValueError):
-                if self.name == precision.FACTOR.name:
-                    return _judge_precision(precision.FACTOR.parse(level), readings)
-                if self.name == compiler.FACTOR.name and compiler.FACTOR.parse(level) in ("none", "on", "inductor"):
-                    graphs = [rank.compiled_graphs for rank in readings.ranks]
-                    holds = max(graphs) == 0 if compiler.FACTOR.parse(level) == "none" else min(graphs) > 0
-                    return verified_if(holds, f"{max(graphs)} compiled graphs ran in a step")
-        return _UNKNOWN
-
-
-def _judge_precision(level: str, readings: TrialReadings) -> Evidence:
-    """Judge by the precision of most of the work, since a script need not be as strict as a built-in workload."""
-    seen = {precision.seen_in(rank) for rank in readings.ranks}
-    if None in seen:
-        return Evidence("unknown", "no matmul or convolution was seen")
-    detail = f"most of the matmul and convolution work ran in {' or '.join(sorted(map(str, seen)))}"
-    if seen == {precision.PARTLY_TF32} and level in ("fp32", "tf32"):
-        return Evidence("unknown", detail)
-    return verified_if(seen == {level}, detail)
+        # A script's own names for its levels, such as `O2`, mean nothing to factorbench.
+        with contextlib.suppress(ValueError):
+            if self._meaning and all(rank.is_profiled for rank in readings.ranks):
+                return self._meaning.judge_command(self._meaning.parse(cell.levels[self.name]), readings) or UNSEEN
+        return UNSEEN
 
 
 def with_output_rules(evidence: Evidence, name: str, cell: Cell, readings: TrialReadings) -> Evidence:
     """Add what the design's `prints` and `never_prints` show about the factor `name`."""
-    command = cell.definition.command
-    rules = [
-        rule
-        for rule in (command.evidence if command else ())
-        if rule.factor == name and cell.levels[name] in rule.levels
-    ]
+    rules = [rule for rule in cell.definition.output_rules if rule.factor == name and cell.levels[name] in rule.levels]
     if not rules or evidence.status == "contradicted":
         return evidence
     found = [(rule, readings.printed[rule.pattern]) for rule in rules]

@@ -6,22 +6,31 @@ from factorbench.design import values
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
 from factorbench.frameworks import TORCH
 from factorbench.hardware.host import Host
-from factorbench.protocol import Observed
+from factorbench.store.readings import Observed
 
 _TYPES = {"fp32": "float32", "tf32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 _ALIASES = {"float8": "fp8", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+_OTHER_16_BITS = {"bf16": "fp16", "fp16": "bf16"}
 PARTLY_TF32 = "a mix of fp32 and tf32"
 """By default, torch rounds to TF32 in convolutions and not in matmuls."""
 
 
+def _shares(rank: Observed) -> dict[str, float]:
+    """Return each type's share of a rank's multiply-adds. Both of fp8's types, for values and gradients, are `fp8`."""
+    shares: dict[str, float] = {}
+    for dtype, work in rank.multiply_adds.items():
+        name = _ALIASES.get(dtype.partition("_")[0], dtype)
+        shares[name] = shares.get(name, 0) + work / (sum(rank.multiply_adds.values()) or 1)
+    return shares
+
+
 def seen_in(rank: Observed) -> str | None:
     """Name the precision of most of a rank's matmuls and convolutions, or return None if it had none."""
-    if not rank.multiply_adds:
-        return None
-    dtype = max(rank.multiply_adds, key=rank.multiply_adds.__getitem__)
-    if dtype == "float32" and any(rank.tf32.values()):
+    shares = _shares(rank)
+    most = max(shares, key=shares.__getitem__, default=None)
+    if most == "fp32" and any(rank.tf32.values()):
         return "tf32" if all(rank.tf32.values()) else PARTLY_TF32
-    return _ALIASES.get(dtype.partition("_")[0], dtype)
+    return most
 
 
 class Precision(Factor):
@@ -50,31 +59,36 @@ class Precision(Factor):
     def judge(self, cell: Cell, readings: TrialReadings) -> Evidence:
         if not cell.trains and readings.ranks[0].gradient_bytes:
             return Evidence("not_applicable", "an all-reduce multiplies nothing")
-        level = cell.levels[self.name]
-        if not all(rank.multiply_adds for rank in readings.ranks):
-            return Evidence("unknown", "no matmul or convolution was seen")
-        # fp8 has two types: float8_e4m3fn for values and float8_e5m2 for gradients.
-        share = min(
-            sum(work for dtype, work in rank.multiply_adds.items() if dtype.partition("_")[0] == _TYPES[level])
-            / sum(rank.multiply_adds.values())
-            for rank in readings.ranks
-        )
-        detail = f"{share:.0%} of matmul and convolution work had {_TYPES[level]} operands"
-        if level == "fp8":
-            return verified_if(share > 0.5, detail)
-        if level in ("bf16", "fp16"):
-            if readings.skipped_steps:
-                detail += f"; loss scaling skipped {readings.skipped_steps} of {readings.steps} timed steps"
-            other_type = "float16" if level == "bf16" else "bfloat16"
-            if readings.rules >= 2 and any(other_type in rank.multiply_adds for rank in readings.ranks):
-                hint = ", as autocast does for cuDNN's recurrent layers" if level == "bf16" else ""
-                return Evidence("contradicted", f"{detail}, and some had {other_type} operands{hint}")
-            # Mixed precision leaves some products in float32 on purpose.
-            return verified_if(share > 0.5 and readings.skipped_steps < readings.steps, detail)
-        rounded = [(kind, was_rounded) for rank in readings.ranks for kind, was_rounded in rank.tf32.items()]
-        kinds = sorted({kind for kind, was_rounded in rounded if was_rounded})
-        detail += f"; a test product was rounded to TF32 in {' and '.join(kinds) or 'neither'}"
-        return verified_if(share == 1 and all(was_rounded == (level == "tf32") for _, was_rounded in rounded), detail)
+        return _judge(cell.levels[self.name], readings, is_ours=True)
+
+    def judge_command(self, level: str, readings: TrialReadings) -> Evidence:
+        return _judge(level, readings, is_ours=False)
+
+
+def _judge(level: str, readings: TrialReadings, is_ours: bool) -> Evidence:
+    """Most of the work must run at the level. Where factorbench applied it, the rest must be what it meant, too."""
+    seen = {seen_in(rank) for rank in readings.ranks}
+    if None in seen:
+        return Evidence("unknown", "no matmul or convolution was seen")
+    shares = [_shares(rank) for rank in readings.ranks]
+    share = min(rank_shares.get(_ALIASES[_TYPES[level]], 0) for rank_shares in shares)
+    detail, types = f"{share:.0%} of matmul and convolution work had {_TYPES[level]} operands", set().union(*shares)
+    # Mixed precision leaves some products in float32 on purpose.
+    is_as_meant = share > 0.5
+    if level in ("fp32", "tf32"):
+        rounded = sorted({kind for rank in readings.ranks for kind, was_rounded in rank.tf32.items() if was_rounded})
+        detail += f"; a test product was rounded to TF32 in {' and '.join(rounded) or 'neither'}"
+        is_as_meant = types == {"fp32"}
+        if seen == {PARTLY_TF32} and not is_ours:
+            return Evidence("unknown", detail)
+    elif other := _OTHER_16_BITS.get(level):
+        if readings.skipped_steps:
+            detail += f"; loss scaling skipped {readings.skipped_steps} of {readings.steps} timed steps"
+        if other in types:
+            hint = ", as autocast does for cuDNN's recurrent layers" if level == "bf16" and is_ours else ""
+            detail += f", and some had {_TYPES[other]} operands{hint}"
+        is_as_meant = is_as_meant and other not in types and readings.skipped_steps < readings.steps
+    return verified_if(seen == {level} and (is_as_meant or not is_ours), detail)
 
 
 def _fp8_skip_reason(cell: Cell) -> str | None:

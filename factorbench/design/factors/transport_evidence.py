@@ -26,9 +26,18 @@ def ring_bytes(cell: Cell, readings: TrialReadings) -> float:
     )
 
 
+def forces_nvls(cell: Cell) -> bool:
+    """Return whether the level `nvls` leaves NCCL no other algorithm for an all-reduce.
+
+    NVLS cannot average, or take the maximum of float32, and NCCL fails if no allowed algorithm can. A command may do
+    both, and may bring an NCCL that knows only a plain list. There the evidence shows whether NVLS was chosen.
+    """
+    return cell.definition.command is None
+
+
 def on_cuda(level: str, cell: Cell, readings: TrialReadings) -> Evidence:
     log, nvlink_bytes = readings.nccl, readings.nvlink_bytes
-    nvls_used = log is not None and log.nvls_used and readings.rules >= 2
+    nvls_used = log is not None and log.nvls_used
     if log is None or not (log.connections or nvls_used):
         return Evidence("unknown", "NCCL's log has no channel line")
     detail = "NCCL connected via " + ", ".join(sorted([*log.connections, "NVLS"] if nvls_used else log.connections))
@@ -64,9 +73,9 @@ def on_cuda(level: str, cell: Cell, readings: TrialReadings) -> Evidence:
         return Evidence("contradicted", detail)
     if bool(log.nvls_channels) != (level == "nvls"):
         return Evidence("contradicted", detail + ("" if log.nvls_channels else "; no NVLS channel"))
-    if level == "nvls" and not nvls_used and readings.rules >= 2:
+    if level == "nvls" and not nvls_used:
         return Evidence("contradicted", detail + "; NVLS was available, but no collective used it")
-    if level == "nvls" and cell.definition.command and readings.rules >= 4 and _connects_at_start(log):
+    if level == "nvls" and not forces_nvls(cell) and _connects_at_start(log):
         return Evidence("unknown", detail + "; this NCCL prepares NVLS whether or not a collective uses it")
     if topology.UNKNOWN in cell.links or (on_nvlink is False and any(map(topology.nvlinks, cell.links))):
         # `via P2P` covers NVLink and PCIe alike, and some GPUs' counters stay at zero.
@@ -83,8 +92,8 @@ def _connects_at_start(log: NcclLog) -> bool:
 def on_cpu(level: str, bits_per_second: int | None, cell: Cell, readings: TrialReadings) -> Evidence:
     if cell.devices_share_a_process and cell.nodes == 1:
         return Evidence("not_applicable", "TensorFlow's CPU devices share one process")
-    if cell.definition.command:
-        return Evidence("not_applicable", "a command chooses its own way between ranks")
+    if not readings.ranks[0].gradient_bytes:
+        return Evidence("not_applicable", "the program chooses its own way between ranks")
     if readings.socket_bytes is None:
         return Evidence("unknown", "this system does not count a socket's bytes")
     expected = ring_bytes(cell, readings)

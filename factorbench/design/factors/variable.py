@@ -57,12 +57,12 @@ class Variable(Factor):
         if not self.variable.startswith("NCCL_"):
             return Evidence("unknown", "the variable was set, but nothing shows that the program read it")
         log = readings.nccl
-        if log is None or not (log.connections or (log.nvls_used and readings.rules >= 2)):
+        if log is None or not (log.connections or log.nvls_used):
             return Evidence("unknown", "NCCL wrote no channel line, so it may not have run")
         echoed = log.settings.get(self.variable)
-        if readings.rules >= 2 and echoed is None and (self.variable, _number(level)) == ("NCCL_P2P_DISABLE", 0):
+        if echoed is None and (self.variable, _number(level)) == ("NCCL_P2P_DISABLE", 0):
             return Evidence("verified", "NCCL echoes this variable only when it disables P2P, and it did not")
-        if readings.rules >= 2 and echoed is not None and _number(echoed) is not None and _number(level) is not None:
+        if echoed is not None and _number(echoed) is not None and _number(level) is not None:
             # NCCL reads numbers as C does, and echoes them in decimal.
             return verified_if(_number(echoed) == _number(level), f"NCCL's log echoes {echoed}")
         if echoed is None:

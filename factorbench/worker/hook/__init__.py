@@ -1,1 +1,1 @@
-"""Times an unchanged torch script by its optimizer steps. It runs in the script's own interpreter."""
+"""What runs at the start of each Python process of a user's command."""

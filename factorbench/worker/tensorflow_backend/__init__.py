@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from factorbench.protocol import Job
 from factorbench.worker import building
-from factorbench.worker.loop import Stepper
+from factorbench.worker.stepper import Stepper
 from factorbench.worker.tensorflow_backend import read_back
 from factorbench.worker.tensorflow_backend.trainer import Trainer
 from factorbench.workloads.contract import Training

@@ -6,16 +6,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from factorbench.protocol import GpusTraced
-from factorbench.worker import gpu_activity
+from factorbench import timeline
+from factorbench.store.readings import GpusTraced
+from factorbench.worker.loop import Steps
 
 
-def trace_gpus(run_steps: Callable[[], None], scratch: str) -> GpusTraced:
+def trace_gpus(steps: int, synchronize: Callable[[], None], scratch: str) -> Steps[GpusTraced]:
     folder = Path(scratch, "trace")
     options = tf.profiler.experimental.ProfilerOptions(host_tracer_level=1, python_tracer_level=0)
     with tf.profiler.experimental.Profile(str(folder), options):
-        run_steps()
-    return summarize_planes([plane for path in folder.rglob("*.xplane.pb") for plane in _planes(path)])
+        for _ in range(steps):
+            yield
+        synchronize()
+    return summarize_planes([plane for path in folder.rglob("*.xplane.pb") for plane in _planes(path)], steps)
 
 
 def _planes(path: Path) -> Any:
@@ -24,17 +27,18 @@ def _planes(path: Path) -> Any:
     return xplane_pb2.XSpace.FromString(path.read_bytes()).planes
 
 
-def summarize_planes(planes: list[Any]) -> GpusTraced:
+def summarize_planes(planes: list[Any], steps: int) -> GpusTraced:
     """Summarize the GPUs' planes. In TensorFlow's profiler, a plane holds the events of the host or of one device."""
-    return gpu_activity.summarize(list(_activities(plane)) for plane in planes if plane.name.startswith("/device:GPU:"))
+    gpus = [list(_kernels(plane)) for plane in planes if plane.name.startswith("/device:GPU:")]
+    return timeline.summarize(gpus, steps)
 
 
-def _activities(plane: Any) -> Iterator[gpu_activity.Activity]:
+def _kernels(plane: Any) -> Iterator[timeline.Kernel]:
     # The other lines of a plane repeat the streams' time under the names of operations and steps.
     streams = [line for line in plane.lines if line.name.startswith("Stream #")]
     origin_ns = min((line.timestamp_ns for line in streams), default=0)
     for line in streams:
         for event in line.events:
-            start_seconds = (line.timestamp_ns - origin_ns) / 1e9 + event.offset_ps / 1e12
+            start = (line.timestamp_ns - origin_ns) / 1e3 + event.offset_ps / 1e6
             name = plane.event_metadata[event.metadata_id].name
-            yield gpu_activity.Activity(name, start_seconds, start_seconds + event.duration_ps / 1e12)
+            yield timeline.Kernel.named(name, start, event.duration_ps / 1e6)

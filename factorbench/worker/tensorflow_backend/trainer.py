@@ -1,16 +1,16 @@
 """Runs the steps of training in TensorFlow."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from factorbench.protocol import GpusTraced, Job, Observed, Profiled
-from factorbench.worker import building
+from factorbench.protocol import Job, TurnDone
+from factorbench.store.readings import GpusTraced, Observed
 from factorbench.worker.feeding import Batch, Feeder
-from factorbench.worker.loop import Tally, quality_of
+from factorbench.worker.loop import Steps
+from factorbench.worker.stepper import Stepper, quality_of
 from factorbench.worker.tensorflow_backend import read_back, tracing
 from factorbench.workloads.contract import Training
 
@@ -32,11 +32,16 @@ def _on_host(batch: Batch) -> Batch:
         return tuple(map(tf.convert_to_tensor, batch))
 
 
-class Trainer:
-    """Trains a model in a custom loop. It must be created inside the strategy's scope."""
+class Trainer(Stepper):
+    """Trains a model in a custom loop. It must be created inside the strategy's scope.
+
+    It gives no profile, since TensorFlow's FLOP counter gives zero for einsum and under XLA.
+    """
 
     def __init__(self, training: Training, job: Job, strategy: Any) -> None:
-        self._training, self._job, self._strategy = training, job, strategy
+        local_replicas = range(job.rank * job.local_devices, (job.rank + 1) * job.local_devices)
+        super().__init__(job, [Feeder(partial(training.batches, replica), _on_host) for replica in local_replicas])
+        self._training, self._strategy = training, strategy
         self.model = training.model
         self._optimizer = training.optimizer(self.model)
         if training.clip_norm is not None:
@@ -44,10 +49,6 @@ class Trainer:
         if job.levels["precision"] == "fp16":
             self._optimizer = AgreedLossScale(self._optimizer)
         self._optimizer.build(self.model.trainable_variables)
-        local_replicas = range(job.rank * job.local_devices, (job.rank + 1) * job.local_devices)
-        self.feeders: Sequence[Feeder] = [
-            Feeder(partial(training.batches, replica), _on_host) for replica in local_replicas
-        ]
         self._meet = tf.function(lambda: strategy.reduce("SUM", strategy.run(tf.ones, ((),)), None), autograph=False)
         # XLA over the whole step fails under a strategy, so it covers forward and backward, and not the update.
         self._gradients = tf.function(
@@ -84,7 +85,7 @@ class Trainer:
         return self._strategy.experimental_local_results(self._strategy.run(self._replica_step, args=batch))
 
     def step(self) -> int:
-        shards, schedule = tuple(map(next, self.feeders)), self._training.learning_rate
+        shards, schedule = tuple(map(next, self._feeders)), self._training.learning_rate
         with tf.device("CPU:0"):
             learning_rate = None if schedule is None else tf.constant(schedule(self._steps), tf.float32)
         self._losses.append(self._train(shards, learning_rate))
@@ -108,19 +109,15 @@ class Trainer:
         """Wait for the other nodes. The first node's process serves them, so they would fail if it exited early."""
         self.barrier()
 
-    def tally(self) -> Tally:
-        losses, self._losses = (
-            [sum(map(float, replica_losses)) / len(replica_losses) for replica_losses in self._losses],
-            [],
-        )
+    def take_counts(self) -> TurnDone:
+        losses = [sum(map(float, replica_losses)) / len(replica_losses) for replica_losses in self._losses]
         skipped = self._steps - int(self._optimizer.iterations.numpy())
         graphs = read_back.compiled_graphs(self._job.scratch)
-        waits = [seconds for feeder in self.feeders if (seconds := feeder.take_wait_seconds()) is not None]
-        tally = Tally(
-            losses, skipped - self._skipped_tallied, graphs - self._graphs_tallied, 0, sum(waits) if waits else None
+        counts = TurnDone(
+            losses=losses, skipped_steps=skipped - self._skipped_tallied, compiled_graphs=graphs - self._graphs_tallied
         )
-        self._skipped_tallied, self._graphs_tallied = skipped, graphs
-        return tally
+        self._losses, self._skipped_tallied, self._graphs_tallied = [], skipped, graphs
+        return counts
 
     def evaluate(self) -> float:
         def predict(*arrays: Any) -> Any:
@@ -129,20 +126,11 @@ class Trainer:
             return tf.nest.map_structure(lambda tensor: tf.cast(tensor, tf.float32).numpy(), output)
 
         if self._training.evaluate is None:
-            raise building.no_evaluation(self._job)
+            return super().evaluate()
         return quality_of(self._training.evaluate, predict)
 
-    def profile(self, with_work: bool) -> Profiled:
-        """Return an empty profile, since TensorFlow's FLOP counter gives zero for einsum and under XLA."""
-        return Profiled()
-
-    def trace_gpus(self, steps: int) -> GpusTraced:
-        def run_steps() -> None:
-            for _ in range(steps):
-                self.step()
-            self.synchronize()
-
-        return tracing.trace_gpus(run_steps, self._job.scratch)
+    def trace_gpus(self, steps: int) -> Steps[GpusTraced]:
+        return tracing.trace_gpus(steps, self.synchronize, self._job.scratch)
 
     def observe(self) -> Observed:
         parameters = sum(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from factorbench import workloads
 from factorbench.protocol import Job
 from factorbench.worker import building
-from factorbench.worker.loop import Stepper
-from factorbench.worker.torch_backend import factors, roofs
+from factorbench.worker.in_torch.factors import Factors
+from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
+from factorbench.worker.stepper import Stepper
+from factorbench.worker.torch_backend import roofs
 from factorbench.worker.torch_backend.cuda_graphs import GraphTrainer
 from factorbench.worker.torch_backend.exchanging import ExchangeTrainer
 from factorbench.worker.torch_backend.kernel import KernelStepper
@@ -24,6 +27,7 @@ _CUDNN_ALGORITHMS = 3
 
 def start(job: Job) -> Stepper:
     _configure(job)
+    factors = set_switches(job.levels)
     device = torch.device("cuda", job.rank % job.local_devices) if job.platform == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -33,7 +37,7 @@ def start(job: Job) -> Stepper:
         built = building.build(job)
     # Every rank starts with the same weights, but draws its own dropout masks.
     torch.manual_seed(job.seed + 1 + job.rank)
-    building.check_levels(job, _applied_levels(job, is_kernel=isinstance(built, Kernel)))
+    building.check_levels(job, _applied_levels(factors, is_kernel=isinstance(built, Kernel)))
     if isinstance(built, Kernel):
         return KernelStepper(built, job, peers)
     if job.levels["compiler"] == "cudagraphs":
@@ -61,21 +65,17 @@ def _builds_on_device(job: Job) -> bool:
     return workloads.spec(job.workload).builds_on_device and job.levels.get("parallelism", "data") == "data"
 
 
-def _applied_levels(job: Job, is_kernel: bool) -> building.AppliedLevels:
-    applied = {
-        "precision": ("fp32", "tf32", "bf16", "fp16"),
-        # The conductor steers NCCL with variables, and limits a link's rate with a network namespace.
-        "interconnect": None,
-    }
+def _applied_levels(factors: Factors, is_kernel: bool) -> building.AppliedLevels:
+    # The conductor steers NCCL with variables, and limits a link's rate with a network namespace.
     if is_kernel:
-        return applied | {"compiler": ("none",), "parallelism": ("data",)}
-    return applied | {
-        "compiler": ("none", "inductor", "cudagraphs"),
+        precisions = ("fp32", "tf32", *SIXTEEN_BITS)
+        return {"interconnect": None, "precision": precisions, "compiler": ("none",), "parallelism": ("data",)}
+    return {
+        "interconnect": None,
         "parallelism": ("data", "sharded", "tensor", "pipeline", "expert", "tables"),
-        "precision": ("fp32", "tf32", "bf16", "fp16", "fp8"),
         "gradients": ("fp32", "bf16", "fp16"),
         "accumulate": None,
-        **dict.fromkeys(factors.for_levels(job.levels)),
+        **{name: factor.levels for name, factor in factors.by_name.items()},
     }
 
 
@@ -91,23 +91,20 @@ def open_cuda() -> None:
 def measure_roofs(platform: str, precisions: list[str]) -> dict[str, object]:
     device, flops = torch.device(platform), {}
     for precision in precisions:
-        set_precision(precision)
+        set_switches({"precision": precision})
         flops[precision] = roofs.compute(device, precision)
     return {"flops_per_second": flops, "bytes_per_second": max(roofs.memory(device))}
 
 
-def set_precision(precision: str) -> None:
-    backends: Any = torch.backends
-    # Inductor still reads these older flags, whose getters raise if they disagree with `fp32_precision`.
-    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = precision == "tf32"
-    # The defaults differ (matmul strict, cuDNN TF32), and the top-level switch has missed convolutions.
-    for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-        backend.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+def set_switches(levels: Mapping[str, str]) -> Factors:
+    """Set torch's switches as they are in a rank that has these levels."""
     torch.backends.cudnn.benchmark = True
+    factors = Factors(levels)
+    factors.set_switches()
+    return factors
 
 
 def _configure(job: Job) -> None:
-    set_precision(job.levels["precision"])
     # cuDNN lists its algorithms with the most promising first. With torch's default of ten, tuning is slow.
     backends: Any = torch.backends
     backends.cudnn.benchmark_limit = _CUDNN_ALGORITHMS

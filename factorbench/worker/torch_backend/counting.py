@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from factorbench.protocol import Work
+from factorbench.store.readings import Work
+from factorbench.worker.in_torch import arithmetic
 from factorbench.worker.torch_backend.dtype_recorder import WRAPPER_TENSORS
 
 Arguments = Mapping[str, Any]
@@ -53,45 +54,23 @@ def class_of(name: str) -> str:
     return next((kind for kind, pattern in _CLASSES.items() if re.search(pattern, name)), "elementwise and other")
 
 
-def _product(left: Tensor, result: Tensor) -> int:
-    return 2 * result.numel() * left.shape[-1]
-
-
-def _convolution(given: Arguments, output: Tensor) -> int:
-    # The weight's shape is already that of one group. torch's counter forgets this in the backward pass.
-    swept: Tensor = given["input"] if given["transposed"] else output
-    return 2 * swept.numel() * math.prod(given["weight"].shape[1:])
-
-
-def _attention(given: Arguments, _: Any) -> int:
-    """Return the FLOPs of attention's two matmuls. A fused causal kernel skips the half that is masked."""
+def _attention_multiply_adds(given: Arguments) -> int:
+    """Count attention's two matmuls. A fused causal kernel skips the half that is masked."""
     query, key, value = given["query"], given["key"], given["value"]
-    flops: int = 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-    return flops // 2 if given.get("is_causal") else flops
+    count: int = math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    return count // 2 if given.get("is_causal") else count
 
 
-def _recurrent(given: Arguments, _: Any) -> int:
-    """Return the FLOPs of a recurrent layer, which applies each weight matrix to every step of every sequence."""
-    weights = tree_leaves([value for name, value in given.items() if re.fullmatch(r"weight\d?", name)])
-    return 2 * math.prod(given["input"].shape[:-1]) * sum(int(weight.numel()) for weight in weights if weight.ndim == 2)
-
-
-def _contraction(name: str) -> Callable[[Arguments, Any], int] | None:
-    if name in ("mm", "bmm", "_scaled_mm", "mv", "dot", "addmm", "addmm_", "baddbmm", "addmv"):
-        return lambda given, result: _product(
-            next(given[key] for key in ("mat1", "batch1", "mat", "self") if key in given), result
-        )
-    if name == "convolution":
-        return _convolution
+def _multiply_adds(name: str, given: Arguments) -> int:
+    """Count the work of a matmul, a convolution, a recurrent layer or attention, and return 0 for any other."""
+    operands, forward_name = list(given.values()), name.removesuffix("_backward")
+    # A backward pass finds the gradients of both factors.
+    passes = 2 if "backward" in name else 1
     if name == "convolution_backward":
-        return lambda given, _: sum(given["output_mask"][:2]) * _convolution(given, given["grad_output"])
-    if name.startswith("_scaled_dot_product"):
-        forward_flops = _attention
-    elif re.match("mkldnn_rnn|_cudnn_rnn(_b|$)", name):
-        forward_flops = _recurrent
-    else:
-        return None
-    return lambda given, result: (2 if "backward" in name else 1) * forward_flops(given, result)
+        operands, passes = operands[1:], sum(given["output_mask"][:2])
+    if forward_name in arithmetic.PRODUCTS:
+        return passes * int(arithmetic.multiply_adds(forward_name, operands))
+    return passes * _attention_multiply_adds(given) if name.startswith("_scaled_dot_product") else 0
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -141,8 +120,8 @@ class Counting(TorchDispatchMode):
             (sum(tensor.numel() for tensor in _tensors(part)) for part in (*given.values(), _tensors(result)[:1])),
             default=0,
         )
-        if rule := _contraction(name):
-            self._flops += rule(given, result)
+        if multiply_adds := _multiply_adds(name, given):
+            self._flops += 2 * multiply_adds
         elif "roi_align" in name:
             # Each sample in each bin interpolates four corners, with a multiply and an add for each.
             pooled = given["grad"] if "backward" in name else result

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from factorbench.links.curve import ring_share
-from factorbench.protocol import EXCHANGED_BYTES, Job, Observed, Profiled
-from factorbench.worker.loop import Tally
+from factorbench.protocol import EXCHANGED_BYTES, Job, Profiled, TurnDone
+from factorbench.store.readings import Observed
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.trainer import Trainer
 from factorbench.workloads.contract import ALONE, Exchange, Training
@@ -76,9 +76,9 @@ class ExchangeTrainer(Trainer):
         self._exchanged_bytes = exchanged_bytes
         return quality
 
-    def tally(self) -> Tally:
-        tally, exchanged_bytes, self._exchanged_bytes = super().tally(), self._exchanged_bytes, 0
-        return dataclasses.replace(tally, counters=tally.counters | {EXCHANGED_BYTES: exchanged_bytes})
+    def take_counts(self) -> TurnDone:
+        counts, exchanged_bytes, self._exchanged_bytes = super().take_counts(), self._exchanged_bytes, 0
+        return dataclasses.replace(counts, counters=counts.counters | {EXCHANGED_BYTES: exchanged_bytes})
 
     def profile(self, with_work: bool) -> Profiled:
         # The analyses of buckets assume that nothing but gradients is sent.

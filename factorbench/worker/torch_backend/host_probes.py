@@ -18,7 +18,7 @@ _MESSAGE_FLOATS = 1 << 24
 
 def measure(names: list[str]) -> dict[str, float]:
     """Return each rate by its name. `names` lists the visible GPUs in order, and is empty for the CPU."""
-    torch_backend.set_precision("fp32")
+    torch_backend.set_switches({"precision": "fp32"})
     devices = {name: torch.device("cuda", index) for index, name in enumerate(names)} or {"cpu": torch.device("cpu")}
     rates = {}
     for name, device in devices.items():

@@ -1,32 +1,19 @@
-"""The base class of the torch steppers, which synchronizes ranks and times steps on the device."""
+"""The base class of the torch steppers, which connects the request loop to the rank's device and its peers."""
 
-import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import torch
-
-from factorbench.protocol import GpusTraced
+from factorbench.protocol import Job, TurnDone
+from factorbench.store.readings import GpusTraced
 from factorbench.worker.feeding import Feeder
-from factorbench.worker.torch_backend import profiling
+from factorbench.worker.loop import Steps
+from factorbench.worker.stepper import Stepper
 from factorbench.worker.torch_backend.peers import Peers
 
-SIXTEEN_BITS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-
-class OnDevice(ABC):
-    feeders: Sequence[Feeder] = ()
-
-    def __init__(self, peers: Peers) -> None:
-        self.peers, self.device = peers, peers.device
-        self._events: list[Any] = []
-
-    @abstractmethod
-    def step(self) -> int: ...
-
-    def trace_gpus(self, steps: int) -> GpusTraced:
-        return profiling.trace_gpu(self.step, steps, self.peers)
+class OnDevice(Stepper):
+    def __init__(self, job: Job, peers: Peers, feeders: Sequence[Feeder] = ()) -> None:
+        super().__init__(job, feeders)
+        self.peers = peers
 
     def synchronize(self) -> None:
         self.peers.synchronize()
@@ -34,24 +21,17 @@ class OnDevice(ABC):
     def barrier(self) -> None:
         self.peers.barrier()
 
+    def mark(self) -> None:
+        self.peers.mark()
+
+    def take_counts(self) -> TurnDone:
+        peers = self.peers
+        return TurnDone(
+            step_seconds=peers.take_step_seconds(), shm_bytes=peers.take_shm_bytes(), counters=peers.take_counters()
+        )
+
+    def trace_gpus(self, steps: int) -> Steps[GpusTraced]:
+        return self.peers.trace(steps)
+
     def close(self) -> None:
         self.peers.close()
-
-    def _timed_on_device(self, work: Callable[[], None]) -> None:
-        if self.device.type != "cuda":
-            return work()
-        if not self._events:
-            self._mark()
-        work()
-        self._mark()
-
-    def _mark(self) -> None:
-        self._events.append(torch.cuda.Event(enable_timing=True))
-        self._events[-1].record()
-
-    def _take_step_seconds(self) -> list[float] | None:
-        events, self._events = self._events, []
-        return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)] or None
-
-    def _gpu_uuids(self) -> list[str]:
-        return [str(torch.cuda.get_device_properties(self.device).uuid)] if self.device.type == "cuda" else []

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from factorbench.errors import BadInput
 from factorbench.links.curve import Link
 from factorbench.protocol import NO_STAND_IN, Job
+from factorbench.worker.in_torch.devices import Devices
 from factorbench.worker.torch_backend import stand_in
 from factorbench.worker.torch_backend.shared_memory import SharedMemorySum
 
@@ -38,8 +39,11 @@ class Sums:
         self.dtypes.add(message.dtype)
 
 
-class Peers:
+class Peers(Devices):
+    """A rank's own device, and its connection to the other ranks."""
+
     def __init__(self, job: Job, device: torch.device) -> None:
+        super().__init__([device])
         self.device = device
         self.stands_for = job.devices // job.real_devices
         """The number of devices whose work this rank represents, which is more than one under an emulated link."""
@@ -80,10 +84,6 @@ class Peers:
         if self.count > 1:
             dist.barrier()
         self.synchronize()
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
     def all_reduce(self, tensor: Tensor) -> None:
         if self._shared is not None:

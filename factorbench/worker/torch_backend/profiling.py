@@ -12,8 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from factorbench.protocol import Buckets, Communication, GpusTraced, Work
-from factorbench.worker.read_back_in_torch import summarize_events
+from factorbench.store.readings import Buckets, Communication, Work
 from factorbench.worker.torch_backend.counting import Counting, class_of
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.stand_in.on_cpu import Loopback, as_bytes
@@ -42,17 +41,6 @@ def work(step: Callable[[], object], peers: Peers) -> Work:
         ):
             seconds[class_of(event.key)] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
     return counting.work({kind: microseconds / 1e6 for kind, microseconds in seconds.items() if microseconds})
-
-
-def trace_gpu(step: Callable[[], object], steps: int, peers: Peers) -> GpusTraced:
-    # Recording the host's operations too would slow the host further, and widen the gaps between kernels.
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(steps):
-            step()
-        peers.synchronize()
-    # `profiler.events()` would build a tree of them, which takes many seconds for a step of a recurrent model.
-    recorded: Any = profiler.profiler
-    return summarize_events(recorded.kineto_results.events())
 
 
 def _seconds(action: Callable[[], object], peers: Peers) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from factorbench.worker.torch_backend.on_device import SIXTEEN_BITS
+from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
 
 _LONG_ENOUGH_SECONDS, _REPEATS = 0.03, 7
 

@@ -14,7 +14,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
-from factorbench.protocol import Job, Observed
+from factorbench.protocol import Job
+from factorbench.store.readings import Observed
 from factorbench.worker.feeding import Batch
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.trainer import Trainer
@@ -81,10 +82,10 @@ class SplitTrainer(Trainer):
                 fully_shard(module, mesh=mesh)
         return self.model
 
-    def _own_batches(self) -> Iterable[Batch]:
+    def _own_batches(self, job: Job) -> Iterable[Batch]:
         if self._kind == "sharded":
-            return super()._own_batches()
-        shares = [self._training.batches(rank) for rank in range(self._job.devices)]
+            return super()._own_batches(job)
+        shares = [self._training.batches(rank) for rank in range(job.devices)]
         joined = (
             tuple(torch.cat(list(map(torch.as_tensor, parts))) for parts in zip(*batches, strict=True))
             for batches in zip(*shares, strict=True)
@@ -97,7 +98,7 @@ class SplitTrainer(Trainer):
         if self._kind == "pipeline":
             losses: list[Tensor] = []
             first, last = self._job.rank == 0, self._job.rank == self._job.devices - 1
-            with watch, self._autocast():
+            with watch, self._around_forward():
                 self._forward(*(inputs if first else []), **({"target": target, "losses": losses} if last else {}))
             self._losses += [torch.stack(losses).mean().detach()] if last else []
         else:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from factorbench.protocol import Job, Observed, Profiled
-from factorbench.worker import building
+from factorbench.protocol import Job, Profiled, TurnDone
+from factorbench.store.readings import Observed, Work
 from factorbench.worker.feeding import Batch, Feeder
-from factorbench.worker.loop import Tally, quality_of
-from factorbench.worker.read_back_in_torch import rounds_to_tf32
-from factorbench.worker.torch_backend import factors, fp8, profiling
+from factorbench.worker.in_torch.arithmetic import rounds_to_tf32
+from factorbench.worker.in_torch.factors import Factors
+from factorbench.worker.stepper import quality_of
+from factorbench.worker.torch_backend import profiling
 from factorbench.worker.torch_backend.dtype_recorder import DtypeRecorder
-from factorbench.worker.torch_backend.on_device import SIXTEEN_BITS, OnDevice
+from factorbench.worker.torch_backend.on_device import OnDevice
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.workloads.contract import Training
 
@@ -28,22 +29,18 @@ class Trainer(OnDevice):
     """Runs the copy, forward, backward and optimizer. No step reads from the device, so the host runs ahead of it."""
 
     def __init__(self, training: Training, job: Job, peers: Peers) -> None:
-        super().__init__(peers)
-        self._factors = factors.for_levels(job.levels)
-        for factor in self._factors.values():
-            training = factor.change_training(training)
-        self._training, self._job = training, job
+        self._training, self._factors, self.device = training, Factors(job.levels), peers.device
+        self._batches = Feeder(lambda: self._own_batches(job), self._on_host)
+        super().__init__(job, peers, [self._batches])
         self.model: nn.Module = training.model
-        if job.levels["precision"] == "fp8":
-            fp8.convert(self.model)
+        self._factors.change_model(self.model)
         self._batches_in_a_step = int(job.levels.get("accumulate", 1))
         self._backward_passes = self._updates = 0
         self._step_readings: dict[str, Any] = {}
         self._forward = self._distributed = self._distribute()
         self._replicated = isinstance(self._forward, DistributedDataParallel) or peers.is_alone
         self._optimizer = training.optimizer(self.model)
-        self._batches = Feeder(self._own_batches, self._on_host)
-        self.feeders = [self._batches]
+        self._factors.change_optimizer(self._optimizer)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=job.levels["precision"] == "fp16")
         self._one = torch.ones((), device=self.device)
         self._recorder = DtypeRecorder()
@@ -52,11 +49,10 @@ class Trainer(OnDevice):
         self._scales: list[Tensor] = []
 
     def _distribute(self) -> Callable[..., Any]:
-        options = {key: value for factor in self._factors.values() for key, value in factor.ddp_options().items()}
-        return self.peers.distribute(self.model.to(self.device), **options)
+        return self.peers.distribute(self.model.to(self.device), **self._factors.ddp_options())
 
-    def _own_batches(self) -> Iterable[Batch]:
-        return self._training.batches(self._job.rank)
+    def _own_batches(self, job: Job) -> Iterable[Batch]:
+        return self._training.batches(job.rank)
 
     def _on_host(self, batch: Batch) -> Batch:
         if self.device.type != "cuda":
@@ -66,11 +62,13 @@ class Trainer(OnDevice):
             return tuple(torch.as_tensor(array).pin_memory() for array in batch)
 
     def step(self) -> int:
-        self._timed_on_device(self._train if self._steps else self._train_first)
-        self._steps += 1
-        if self._steps == 1:
+        if self._steps:
+            self._train()
+        else:
+            self._train_first()
             # Later counts would miss a CUDA graph's replays, and include a profile's steps without all-reduces.
             self._step_readings = self._read_first_step()
+        self._steps += 1
         return self._batches_in_a_step * self._examples * self._training.units_per_example * self.peers.stands_for
 
     def _read_first_step(self) -> dict[str, Any]:
@@ -83,20 +81,13 @@ class Trainer(OnDevice):
         return {name: reading for name, reading in readings.items() if name in self._job.levels}
 
     def _train_first(self) -> None:
-        compiled = self._job.levels["compiler"] == "inductor"
+        self._forward = self._factors.compile(self._distributed, self._recorder.read_graph)
+        compiled = self._forward is not self._distributed
         batch = self._next_batch()
         if compiled and any(isinstance(module, nn.RNNBase) for module in self.model.modules()):
             # The compiler leaves recurrent layers out of its graphs, so only an eager pass shows their type.
-            with torch.no_grad(), self._recorder, self._autocast():
+            with torch.no_grad(), self._recorder, self._around_forward():
                 self.model(*batch[:-1])
-        if compiled:
-            options: Any = {
-                "post_grad_custom_pre_pass": self._recorder.read_graph,
-                # A graph that came from a cache would not be shown to the recorder.
-                "fx_graph_cache": False,
-                "compile_threads": max(self._job.threads, len(self._job.cores)),
-            }
-            self._forward = torch.compile(self._forward, options=options)
         self._follow_schedule()
         self._update(batch, watch=None if compiled else self._recorder)
         if compiled:
@@ -139,7 +130,7 @@ class Trainer(OnDevice):
         self, inputs: list[Tensor], target: Tensor, watch: contextlib.AbstractContextManager[Any]
     ) -> None:
         self._examples = len(target)
-        with watch, self._autocast():
+        with watch, self._around_forward():
             loss = self._training.loss(self._forward(*inputs), target)
         self._scaler.scale(loss if self._batches_in_a_step == 1 else loss / self._batches_in_a_step).backward()
         self._backward_passes += 1
@@ -150,14 +141,14 @@ class Trainer(OnDevice):
 
     def evaluate(self) -> float:
         def predict(*arrays: Any) -> Any:
-            with torch.no_grad(), self._autocast():
+            with torch.no_grad(), self._around_forward():
                 output = self.model(*(torch.as_tensor(array).to(self.device) for array in arrays))
             return tree_map_only(
                 Tensor, lambda tensor: (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy(), output
             )
 
         if self._training.evaluate is None:
-            raise building.no_evaluation(self._job)
+            return super().evaluate()
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         quality = quality_of(self._training.evaluate, predict)
@@ -165,29 +156,18 @@ class Trainer(OnDevice):
             module.training = mode
         return quality
 
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        # Whatever fp8 does not apply to runs in bf16.
-        dtype = (SIXTEEN_BITS | {"fp8": torch.bfloat16}).get(self._job.levels["precision"])
-        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+    def _around_forward(self) -> contextlib.AbstractContextManager[Any]:
+        return self._factors.around_forward(self.device.type)
 
-    def tally(self) -> Tally:
+    def take_counts(self) -> TurnDone:
         losses, self._losses = torch.stack(self._losses).tolist() if self._losses else [], []
         # The scaler lowers its scale exactly when it skips a step.
         scales = [*torch.stack(self._scales).tolist(), self._scaler.get_scale()] if self._scales else []
         self._scales = []
-        graphs, self._graphs_tallied = (
-            self._recorder.compiled_graphs - self._graphs_tallied,
-            self._recorder.compiled_graphs,
-        )
-        return Tally(
-            losses=losses,
-            skipped_steps=sum(after < before for before, after in itertools.pairwise(scales)),
-            compiled_graphs=graphs,
-            shm_bytes=self.peers.take_shm_bytes(),
-            input_wait_seconds=self._batches.take_wait_seconds(),
-            device_step_seconds=self._take_step_seconds(),
-            counters=self.peers.take_counters(),
-        )
+        graphs = self._recorder.compiled_graphs - self._graphs_tallied
+        self._graphs_tallied += graphs
+        skipped_steps = sum(after < before for before, after in itertools.pairwise(scales))
+        return replace(super().take_counts(), losses=losses, skipped_steps=skipped_steps, compiled_graphs=graphs)
 
     def profile(self, with_work: bool) -> Profiled:
         communication = buckets = None
@@ -196,15 +176,15 @@ class Trainer(OnDevice):
             return Profiled(self._count_work() if with_work else None)
         # These steps are timed, so they come before the profiler. A CUDA graph would ignore their hooks and `no_sync`.
         if isinstance(self._forward, DistributedDataParallel) and self._job.levels["compiler"] != "cudagraphs":
-            communication = asdict(profiling.communication(self.step, self._forward, self.peers))
+            communication = profiling.communication(self.step, self._forward, self.peers)
         # A compiled backward pass gives all gradients at its end, while under DDP it is split at the buckets.
         if self.peers.is_alone and self._job.levels["compiler"] == "none":
             buckets = profiling.buckets(self.step, self.model, self.peers)
-        return Profiled(self._count_work() if with_work else None, communication, asdict(buckets) if buckets else None)
+        return Profiled(self._count_work() if with_work else None, communication, buckets)
 
-    def _count_work(self) -> dict[str, Any] | None:
+    def _count_work(self) -> Work | None:
         # A dispatch mode would switch the compiler off, and count a program that was not the one timed.
-        return asdict(profiling.work(self.step, self.peers)) if self._job.levels["compiler"] == "none" else None
+        return profiling.work(self.step, self.peers) if self._job.levels["compiler"] == "none" else None
 
     def observe(self) -> Observed:
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -214,11 +194,10 @@ class Trainer(OnDevice):
             gradient_bytes=sum(parameter.nbytes for parameter in parameters),
             batch=self._examples,
             threads=torch.get_num_threads(),
-            gpu_uuids=self._gpu_uuids(),
+            gpu_uuids=self.peers.uuids,
             multiply_adds=dict(self._recorder.multiply_adds),
             tf32=rounds_to_tf32(self.device),
             compiled_graphs=self._recorder.compiled_graphs,
             parallelism="data" if self._replicated else None,
-            readings=self._step_readings
-            | {name: factor.read_back(self._distributed, self._optimizer) for name, factor in self._factors.items()},
+            readings=self._step_readings | self._factors.read_back(self._distributed, self._optimizer),
         )

@@ -2,11 +2,11 @@ import dataclasses
 
 import pytest
 
-from factorbench.design import factors
-from factorbench.design.factors.base import Cell, TrialReadings
+from factorbench.design.factors.base import EVIDENCE_RULES, Cell, TrialReadings
 from factorbench.design.model import Workload
-from factorbench.protocol import Observed
 from factorbench.readers import nccl_log, text
+from factorbench.store import migration
+from factorbench.store.readings import Observed
 from tests.support import gpu
 
 MB = 10**6
@@ -17,13 +17,13 @@ NVLS, NO_NVLS = "nccl2.25_b200x8_p2p_cumem_nvls_on.log.gz", "nccl2.22_h200x8_p2p
 TWO_NODES = "nccl2.12_2nodes_p2p_and_net_ib.log"
 
 
-def status(factor, level, platform="cuda", link="NV12", rank=None, **seen):
+def status(factor, level, platform="cuda", link="NV12", rank=None, rules=EVIDENCE_RULES, **seen):
     """Of two ranks that took ten steps in a second, so that a ring all-reduce sends 2 GB."""
     cell = Cell(
         Workload(name="ncf"), platform, {"devices": "2", factor: level}, 8, gpus=(gpu(0), gpu(1)), links=(link,)
     )
     ranks = (RANK if rank is None else dataclasses.replace(RANK, **rank),) * 2
-    return factors.named(factor).judge(cell, TrialReadings(ranks, steps=10, seconds=1, **seen)).status
+    return migration.judge(cell, TrialReadings(ranks, steps=10, seconds=1, **seen), rules)[factor].status
 
 
 def real_log(shared, name):

@@ -13,8 +13,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from importlib.machinery import ModuleSpec
+    from collections.abc import Callable
     from types import ModuleType
     from typing import Any
 
@@ -49,44 +48,17 @@ def set_variables(folder: str) -> None:
             os.environ[name] = value
 
 
-def install(folder: str) -> None:
-    """Patch each tracker when it is imported, so that it logs to `folder` whatever the script asks for."""
-    finder = _Finder(folder)
-    sys.meta_path.insert(0, finder)
-    for name in _PATCHES:
-        if name in sys.modules:
-            finder.patch(name, sys.modules[name])
+def patches(folder: str) -> dict[str, Callable[[ModuleType], None]]:
+    """Return what makes each of the trackers' modules log to `folder`, whatever the script asks for."""
 
-
-class _Finder:
-    """Watches imports. It lets the other finders do the search."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _PATCHES:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, found), None)
-        loader: Any = spec and spec.loader
-        if execute := getattr(loader, "exec_module", None):
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:  # One loader serves all the modules of a zip file.
-                    self.patch(name, module)
-
-            loader.exec_module = execute_and_patch
-        return spec
-
-    def patch(self, name: str, module: ModuleType) -> None:
+    def patch(module: ModuleType) -> None:
         from contextlib import suppress
 
         # Another version of the tracker may lack what a patch expects. The variables still apply to it.
         with suppress(Exception):
-            _PATCHES[name](module, self.folder)
+            _PATCHES[module.__name__](module, folder)
+
+    return dict.fromkeys(_PATCHES, patch)
 
 
 def _wrap(owner: Any, name: str, call: Callable[..., Any]) -> None:

@@ -1,6 +1,6 @@
 """Runs at the start of every Python process of a user's command, because this folder is on its PYTHONPATH.
 
-It notes which interpreter runs, keeps trackers offline, and loads the hook once the program builds a torch optimizer.
+It notes which interpreter runs, keeps trackers offline, and loads the hook once the program imports torch.
 Under `revision` it also sends imports from the user's checkout to the revision's worktree. The process may be a
 launcher, a loader's worker or an old Python, so this file imports next to nothing and repeats the few names that it
 shares with `protocol.py`.
@@ -22,6 +22,9 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _EVENTS = os.environ.get("_FACTORBENCH_EVENTS")
 _CHECKOUT, _WORKTREE = os.environ.get("_FACTORBENCH_CHECKOUT"), os.environ.get("_FACTORBENCH_WORKTREE", "")
 _MIRROR = os.environ.get("_FACTORBENCH_MIRROR", "")
+_imports = __import__("_factorbench_imports")
+_loaded: dict[str, ModuleType] = {}
+"""The modules of factorbench that the hook has loaded."""
 _told: set[tuple[str, str]] = set()
 
 
@@ -82,43 +85,31 @@ def _from_revision(name: str, spec: ModuleSpec) -> ModuleSpec:
     return spec
 
 
-class _Finder:
-    """Watches imports. It lets the other finders do the search."""
-
+class _RevisionFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _AFTER_IMPORT and (path is not None or not _CHECKOUT):
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        if (spec := next(filter(None, found), None)) is None:
-            return None
-        if name not in _AFTER_IMPORT:
-            return _from_revision(name, spec)
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_watch(module: ModuleType) -> None:
-            execute(module)
-            _AFTER_IMPORT[name](module)
-
-        loader.exec_module = execute_and_watch
-        return spec
+        spec = _imports.found_by_others(self, name, path, target) if path is None else None
+        return spec and _from_revision(name, spec)
 
 
-def _wait_for_an_optimizer(module: ModuleType) -> None:
-    """Install the hook when the first optimizer is built or unpickled, so that other programs pay nothing for it."""
+def _hook_into(torch: ModuleType) -> None:
+    """Apply the levels now. Steps are looked for only once there is an optimizer, so that launchers pay nothing."""
+    if not hasattr(torch, "optim"):
+        return  # The program has a module of its own with this name.
     _tell("torch")
-    if not os.environ.get("_FACTORBENCH_TIMES_STEPS"):
+    if "_FACTORBENCH_LEVELS" not in os.environ:
         return
-    optimizer = module.Optimizer
+    if sys.version_info[:2] < (3, 10) or tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+        return _tell("unsupported", f"Python {sys.version.split()[0]} and torch {torch.__version__}")
+    _load("script_factors").apply_at_import()
+    optimizer = torch.optim.Optimizer
     originals = {name: getattr(optimizer, name) for name in ("__init__", "__setstate__")}
 
     def first_call(name: str) -> Callable[..., None]:
         def call(*arguments: object, **options: object) -> None:
             for restored, original in originals.items():
                 setattr(optimizer, restored, original)
-            _install_hook()
-            originals[name](*arguments, **options)
+            _load("script").install(lambda: _tell("step"))
+            getattr(optimizer, name)(*arguments, **options)
 
         return call
 
@@ -126,29 +117,27 @@ def _wait_for_an_optimizer(module: ModuleType) -> None:
         setattr(optimizer, name, first_call(name))
 
 
-def _install_hook() -> None:
-    """Load the hook from the conductor's own files, and leave no trace of them in `sys.modules`.
+def _load(name: str) -> ModuleType:
+    """Load a module of `worker/in_torch/` from the conductor's own files, and leave no trace of it in `sys.modules`.
 
     The program's environment may have no factorbench, or another version that the program imports itself.
     """
     import importlib.util
-
-    torch_version = str(sys.modules["torch"].__version__)
-    if sys.version_info[:2] < (3, 10) or tuple(map(int, torch_version.split(".")[:2])) < (2, 4):
-        return _tell("unsupported", f"Python {sys.version.split()[0]} and torch {torch_version}")
 
     def take_out() -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "factorbench"}
 
     programs_own = take_out()
     try:
-        package = os.path.normpath(os.path.join(_HERE, "..", "..", "..", "__init__.py"))
-        spec: Any = importlib.util.spec_from_file_location("factorbench", package)
-        sys.modules["factorbench"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["factorbench"])
-        importlib.import_module("factorbench.worker.hook.steps_in_torch").install(lambda: _tell("step"))
+        sys.modules.update(_loaded)
+        if not _loaded:
+            package = os.path.normpath(os.path.join(_HERE, "..", "..", "..", "__init__.py"))
+            spec: Any = importlib.util.spec_from_file_location("factorbench", package)
+            sys.modules["factorbench"] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["factorbench"])
+        return importlib.import_module(f"factorbench.worker.in_torch.{name}")
     finally:
-        take_out()
+        _loaded.update(take_out())
         sys.modules.update(programs_own)
 
 
@@ -167,11 +156,6 @@ def _let_rmtree_into_the_mirror(shutil: Any) -> None:
         return original(path, *arguments, **options)
 
     shutil.rmtree = rmtree
-
-
-_AFTER_IMPORT: dict[str, Callable[[Any], None]] = {"torch.optim.optimizer": _wait_for_an_optimizer}
-if _MIRROR:
-    _AFTER_IMPORT["shutil"] = _let_rmtree_into_the_mirror
 
 
 def _run_users_sitecustomize() -> None:
@@ -195,11 +179,14 @@ def _start() -> None:
             _tell("checkouts_script", os.path.relpath(counterpart, _WORKTREE))
         elif _is_inside(_real(_script()), _WORKTREE):
             _tell("from_revision")
-    sys.meta_path.insert(0, _Finder())
+    if _CHECKOUT:
+        sys.meta_path.insert(0, _RevisionFinder())
+    actions: dict[str, Callable[[Any], None]] = {"torch": _hook_into}
+    if _MIRROR:
+        actions["shutil"] = _let_rmtree_into_the_mirror
     if folder := os.environ.get("_FACTORBENCH_TRACKERS"):
-        __import__("_factorbench_trackers").install(folder)
-    for name in _AFTER_IMPORT.keys() & sys.modules.keys():
-        _AFTER_IMPORT[name](sys.modules[name])
+        actions.update(__import__("_factorbench_trackers").patches(folder))
+    _imports.after_import(actions)
 
 
 if __name__ == "sitecustomize":

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from factorbench.worker.torch_backend.factors import TorchFactor
+from torch.nn.parallel import DistributedDataParallel
+
+from factorbench.worker.in_torch.factors import TorchFactor
 
 
 class Apply(TorchFactor):
@@ -10,6 +12,8 @@ class Apply(TorchFactor):
         return {"bucket_cap_mb": float(self.level.removesuffix("MB"))}
 
     def read_back(self, model: Any, optimizer: Any) -> list[dict[str, Any]]:
+        if not isinstance(model, DistributedDataParallel):
+            return []
         # DDP starts with a single bucket, and rebuilds its buckets once it has seen the order of the gradients.
         listed = model._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
         parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]

@@ -1,12 +1,12 @@
-"""Finds where each step of an unchanged torch script ends, and makes the script take turns there."""
+"""The adapter of an unchanged torch script. It finds where each step ends, and makes the script take turns there."""
 
 import dataclasses
 import functools
 import inspect
-import itertools
 import os
 import sys
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,11 +18,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
-from factorbench.protocol import CONTROL_VARIABLE, GpusTraced, Observe, Observed, TraceGpus, TurnDone
-from factorbench.worker.hook import evidence_in_torch
-from factorbench.worker.hook.evidence_in_torch import Recording
-from factorbench.worker.hook.interruptions_in_torch import Interruptions
-from factorbench.worker.own_loop import CUT_SHORT_STATUS, LoopSession
+from factorbench.protocol import CONTROL_VARIABLE, OPTIMIZER_STEPS, Turn, TurnDone
+from factorbench.store.readings import GpusTraced, Observed
+from factorbench.worker.in_torch import script_evidence, script_factors
+from factorbench.worker.in_torch.devices import Devices
+from factorbench.worker.in_torch.interruptions import Interruptions
+from factorbench.worker.loop import Steps
+from factorbench.worker.own_loop import CUT_SHORT_STATUS, OwnLoop
 
 _STEPS_UNTIL_TAKEOVER = 100
 """The steps that another optimizer may take while the first takes none, before steps are counted by that other one."""
@@ -41,39 +43,34 @@ class _Step:
     wait_seconds: float = 0.0
     skipped: bool = False
     interrupted: bool = False
-    end: Any = None
-    """The CUDA event at the end of the step."""
 
     def loss(self) -> float:
         return sum(map(float, self.losses)) / (float(self.loss_scale) or float("nan")) if self.losses else float("nan")
 
 
-class _Hook:
+class _Hook(OwnLoop):
     """A step ends when the first optimizer that the program stepped returns again, or the loss scaler skips it."""
+
+    unit = OPTIMIZER_STEPS
 
     def __init__(self, on_first_step: Callable[[], None]) -> None:
         self._on_first_step = on_first_step
-        self.interruptions = Interruptions(self._stop_recording)
-        self._session: LoopSession | None = None
-        self._is_off = self._has_finished = False
+        self.interruptions = Interruptions(lambda: self._devices.cut_recording_short())
+        self._is_connected = self._is_off = self._has_finished = False
         self._first_parameter: Tensor | None = None
         """The counted optimizer is known by this, so that it may be built anew for each epoch."""
         self._other_steps: Counter[int] = Counter()
-        self._devices: list[torch.device] = []
+        self._devices = Devices([])
         self._step = _Step()
         self._steps: list[_Step] = []
-        self._turn_start: Any = None
-        self._recording: Recording | None = None
-        self._recorded_steps_left = 0
-        self._observed = Observed(1, 0, 0)
+        self._observed: Observed | None = None
         self._optimizers: dict[str, None] = {}
         self._first_batch: str | None = None
         self._has_loader = False
         self.optimizer_calls = 0
 
     def after_fork(self) -> None:
-        if self._session is not None:
-            self._is_off = True
+        self._is_off = self._is_off or self._is_connected
 
     @_not_compiled  # type: ignore[untyped-decorator]
     def after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
@@ -101,7 +98,7 @@ class _Hook:
         if not torch.is_grad_enabled():
             self.interruptions.note("a loader without gradients")
         elif self._first_batch is None:
-            self._first_batch = evidence_in_torch.fingerprint(batch)
+            self._first_batch = script_evidence.fingerprint(batch)
 
     @_not_compiled  # type: ignore[untyped-decorator]
     def end_step(self, optimizer: Optimizer, skipped: bool = False) -> None:
@@ -112,19 +109,17 @@ class _Hook:
             return
         step, self._step = self._step, _Step()
         step.skipped, step.interrupted = skipped, self.interruptions.end_step()
-        if self._session is None:
-            self._connect(optimizer)
-        elif self._recording is not None:
-            self._recorded_steps_left -= 1
-            if self._recorded_steps_left:
-                return
-            self._send_recording(self._recording, step)
-        else:
-            step.end = self._event()
+        # An optimizer that the program has dropped must not keep its memory.
+        self._optimizer = weakref.proxy(optimizer)
+        if self._is_connected:
             self._steps.append(step)
-            self._session.end_step(None, 0 if step.interrupted else step.wait_seconds, self._synchronize)
-        if self._session is not None and not self._session.has_turn:
-            self._wait(self._session)
+        elif CONTROL_VARIABLE in os.environ:
+            self._connect()
+        else:
+            # The program's own call of `factorbench.steps` came first.
+            self._is_off = True
+            return
+        self.wait_to_step()
 
     def _is_counted(self, optimizer: Optimizer) -> bool:
         parameter = next((tensor for group in optimizer.param_groups for tensor in group["params"]), None)
@@ -138,77 +133,52 @@ class _Hook:
         self._other_steps.clear()
         return True
 
-    def _connect(self, optimizer: Optimizer) -> None:
-        if CONTROL_VARIABLE not in os.environ:
-            # The program's own call of `factorbench.steps` came first.
-            self._is_off = True
-            return
-        self._devices = evidence_in_torch.devices_of(optimizer)
-        self._synchronize()
+    def _connect(self) -> None:
+        self._is_connected, self._devices = True, script_evidence.devices_of(self._optimizer)
+        self.can_trace = bool(self._devices.gpus)
         self._on_first_step()
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        place = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed else None
-        self._session = LoopSession(place, self._complete_turn)
+        self.connect((torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed else None)
 
-    def _wait(self, session: LoopSession) -> None:
-        request = session.wait_for_turn()
-        if request is None:
-            self._turn_start = self._event()
-        elif isinstance(request, Observe | TraceGpus):
-            self._recording = Recording(on_gpu=isinstance(request, TraceGpus))
-            self._recorded_steps_left = request.steps if isinstance(request, TraceGpus) else 1
-        else:
-            self._has_finished = True
-            session.finish(self._observed)
+    def synchronize(self) -> None:
+        self._devices.synchronize()
 
-    def _stop_recording(self) -> None:
-        if self._recording is not None:
-            self._recording.cut_short()
+    def mark(self) -> None:
+        self._devices.mark()
 
-    def _send_recording(self, recording: Recording, step: _Step) -> None:
-        assert self._session is not None
-        self._synchronize()
-        self._recording = None
-        if recording.on_gpu:
-            self._session.send(GpusTraced() if recording.is_cut_short else recording.gpu_activity())
-            return
-        self._observed = evidence_in_torch.observe(
-            recording, self._devices, list(self._optimizers), self._first_batch, len(step.losses)
-        )
-        self._session.send(self._session.with_host(self._observed))
-
-    def _complete_turn(self, done: TurnDone) -> TurnDone:
+    def tally(self, turn: Turn) -> TurnDone:
         steps, self._steps = self._steps, []
-        timed = steps[-len(done.step_seconds) :]
-        step_seconds = done.step_seconds
-        if self._turn_start is not None:
-            # The host runs ahead of a GPU, so only the GPU's clock can tell which step a wait belongs to.
-            events = [self._turn_start, *(step.end for step in steps)][-len(timed) - 1 :]
-            step_seconds = [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)]
-        losses = [step.loss() for step in steps] if any(step.losses for step in steps) else []
-        return dataclasses.replace(
-            done,
-            step_seconds=step_seconds,
-            losses=losses[-len(timed) :],
-            lead_in_losses=losses[: -len(timed)],
-            skipped_steps=sum(step.skipped for step in timed),
-            interrupted_steps=[index for index, step in enumerate(timed) if step.interrupted],
-            input_wait_seconds=done.input_wait_seconds if self._has_loader else None,
+        wait_seconds = sum(step.wait_seconds for step in steps if not step.interrupted)
+        return TurnDone(
+            units=len(steps),
+            units_are_steps=True,
+            step_seconds=self._devices.take_step_seconds(),
+            losses=[step.loss() for step in steps] if any(step.losses for step in steps) else [],
+            skipped_steps=sum(step.skipped for step in steps),
+            interrupted_steps=[index for index, step in enumerate(steps) if step.interrupted],
+            input_wait_seconds=wait_seconds if self._has_loader else None,
         )
 
-    def _event(self) -> Any:
-        if not self._devices or self._devices[0].type != "cuda":
-            return None
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._devices[0]))
-        return event
+    def trace_gpus(self, steps: int) -> Steps[GpusTraced]:
+        return self._devices.trace(steps)
 
-    def _synchronize(self) -> None:
-        for device in self._devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            else:
-                getattr(torch, device.type).synchronize()
+    def record_evidence(self) -> Steps[None]:
+        if self._observed is None:
+            # Tracing the GPU slows every later step, so the arithmetic is read from the host's side alone.
+            recording = yield from self._devices.record(1, record_shapes=True)
+            backward_passes = len(self._steps.pop().losses)
+            self._observed = script_evidence.observe(
+                recording.stop(), self._devices, list(self._optimizers), self._first_batch, backward_passes
+            )
+
+    def observe(self) -> Observed:
+        assert self._observed is not None
+        readings = script_factors.read_back(self._optimizer)
+        return dataclasses.replace(self._observed, replicas=self.ranks, readings=readings)
+
+    def before_last_answer(self) -> None:
+        self._has_finished = True
+        super().before_last_answer()
 
 
 def _is_capturing() -> bool:
@@ -249,6 +219,7 @@ def install(on_first_step: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=hook.after_fork)
     register_optimizer_step_post_hook(hook.after_optimizer)
     hook.interruptions.install()
+    script_factors.apply_to_optimizers()
 
     @_wrap(torch.autograd, "backward")
     def backward(original: Callable[..., None], tensors: object, *arguments: object, **options: object) -> None:

@@ -1,0 +1,99 @@
+"""What factors do inside torch. The module `NAME.py` here applies the factor NAME, with its class `Apply`.
+
+Those that decide how gradients are summed, such as `accumulate` and `parallelism`, are applied by our trainers.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+from torch import fx, nn
+from torch.optim import Optimizer
+
+Forward = Callable[..., Any]
+
+
+class TorchFactor:
+    """One level of one factor in a process. A subclass overrides the methods that it needs.
+
+    Our trainer calls all of them. The hook in an unchanged script calls the first four, since it has no hold of the
+    script's model or of its forward pass.
+    """
+
+    levels: Collection[str] | None = None
+    """The levels that it can apply, or None for any."""
+
+    def __init__(self, level: str) -> None:
+        self.level = level
+
+    def set_switches(self) -> None:
+        """Set what holds for the whole process, before any model is built."""
+
+    def ddp_options(self) -> dict[str, Any]:
+        """Return keyword arguments for `DistributedDataParallel`."""
+        return {}
+
+    def change_optimizer(self, optimizer: Optimizer) -> None:
+        """Change an optimizer that has just been built."""
+
+    def read_back(self, model: Forward | None, optimizer: Optimizer) -> Any:
+        """Return JSON for the factor's `judge`, after some steps.
+
+        `model` is wrapped by DDP, but not compiled. It is None for a script that does not use DDP.
+        """
+        return None
+
+    def change_model(self, model: nn.Module) -> None:
+        """Change the model in place, before it moves to its device."""
+
+    def compile(self, forward: Forward, on_graph: Callable[[fx.Graph], None]) -> Forward:
+        """Return what is called in place of the forward pass. Each graph that is compiled goes to `on_graph`."""
+        return forward
+
+    def around_forward(self, device_type: str) -> contextlib.AbstractContextManager[Any]:
+        """Return the context in which the forward pass and the loss run."""
+        return contextlib.nullcontext()
+
+
+class Factors:
+    """Those of a process's levels whose factors have a module here. Each method calls that of every one of them."""
+
+    def __init__(self, levels: Mapping[str, str]) -> None:
+        modules = {module.name for module in pkgutil.iter_modules(__path__)}
+        self.by_name: dict[str, TorchFactor] = {
+            name: import_module(f"{__name__}.{name}").Apply(level) for name, level in levels.items() if name in modules
+        }
+        self._all = self.by_name.values()
+
+    def set_switches(self) -> None:
+        for factor in self._all:
+            factor.set_switches()
+
+    def ddp_options(self) -> dict[str, Any]:
+        return {key: value for factor in self._all for key, value in factor.ddp_options().items()}
+
+    def change_optimizer(self, optimizer: Optimizer) -> None:
+        for factor in self._all:
+            factor.change_optimizer(optimizer)
+
+    def read_back(self, model: Forward | None, optimizer: Optimizer) -> dict[str, Any]:
+        readings = {name: factor.read_back(model, optimizer) for name, factor in self.by_name.items()}
+        return {name: reading for name, reading in readings.items() if reading is not None}
+
+    def change_model(self, model: nn.Module) -> None:
+        for factor in self._all:
+            factor.change_model(model)
+
+    def compile(self, forward: Forward, on_graph: Callable[[fx.Graph], None]) -> Forward:
+        for factor in self._all:
+            forward = factor.compile(forward, on_graph)
+        return forward
+
+    @contextlib.contextmanager
+    def around_forward(self, device_type: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for factor in self._all:
+                stack.enter_context(factor.around_forward(device_type))
+            yield

@@ -1,0 +1,122 @@
+"""The adapter of a workload whose loop we own, as far as it is the same in every framework."""
+
+import dataclasses
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from factorbench.protocol import Job, Turn, TurnDone
+from factorbench.worker import system
+from factorbench.worker.background import Background
+from factorbench.worker.feeding import Feeder
+from factorbench.worker.loop import Adapter, Steps, T
+
+_MIN_QUIET_SECONDS, _MAX_QUIET_SECONDS = 0.2, 2
+_MIN_WAIT_LIMIT_SECONDS = 30
+
+
+class Stepper(Adapter, ABC):
+    may_end, can_trace = False, True
+
+    def __init__(self, job: Job, feeders: Sequence[Feeder] = ()) -> None:
+        self._job, self._feeders = job, feeders
+        self.may_read_ahead = any(feeder.reads_ahead for feeder in feeders)
+        self._may_hide_a_queue = job.runs_users_code
+        """Whether the user's `batches` may be a loader with its own queue, in addition to the feeder's."""
+        self._units, self._ended_at = 0, 0.0
+        self._socket_bytes: int | None = None
+
+    @abstractmethod
+    def step(self) -> int:
+        """Queue one step, and return this process's units of work in it."""
+
+    @abstractmethod
+    def barrier(self) -> None:
+        """Wait for the other ranks."""
+
+    @abstractmethod
+    def take_counts(self) -> TurnDone:
+        """Return the part of the tally that only the framework knows."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def run(self, work: Steps[T]) -> T:
+        """Take each step that `work` asks for, and return its result."""
+        while True:
+            try:
+                next(work)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            self._units += self.step()
+
+    def begin_timing(self) -> None:
+        self._socket_bytes = system.tcp_bytes_received()
+        self.barrier()
+
+    def tally(self, turn: Turn) -> TurnDone:
+        self._ended_at = time.perf_counter()
+        # A rank that is done must not compete for the machine with one that is still being timed.
+        self.barrier()
+        before, after = self._socket_bytes, system.tcp_bytes_received()
+        units, self._units, counts = self._units, 0, self.take_counts()
+        for loss in () if turn.to_target else counts.losses:
+            if not math.isfinite(loss):
+                raise FloatingPointError(f"the loss is not finite: {loss}")
+        waits = [feeder.take_wait_seconds() for feeder in self._feeders]
+        return dataclasses.replace(
+            counts,
+            units=units,
+            socket_bytes=None if before is None or after is None else after - before,
+            input_wait_seconds=sum(waits) if self.may_read_ahead else None,
+        )
+
+    def wait_for_full_queues(self, background: Background, turn_seconds: float) -> float:
+        """The queues would otherwise fill during the evaluation, which is not timed.
+
+        A turn that begins and ends with full queues is charged for reading exactly as many batches as it uses.
+        """
+        for feeder in self._feeders:
+            feeder.wait_until_full()
+        seconds = time.perf_counter() - self._ended_at
+        if not self._may_hide_a_queue:
+            return seconds
+        longest_read_seconds = max(feeder.longest_read_seconds for feeder in self._feeders)
+        quiet_seconds = min(_MAX_QUIET_SECONDS, max(_MIN_QUIET_SECONDS, 1.5 * longest_read_seconds))
+        hidden_seconds = background.seconds_until_quiet(quiet_seconds, max(_MIN_WAIT_LIMIT_SECONDS, turn_seconds))
+        # A thread that never goes idle is not filling a queue, so it is not waited for again.
+        self._may_hide_a_queue = hidden_seconds is not None
+        return seconds + (hidden_seconds or 0)
+
+
+def quality_of(evaluate: Callable[[Callable[..., Any]], float], predict: Callable[..., Any]) -> float:
+    """Score a model. The score is NaN if the metric cannot be computed because the model has diverged."""
+    all_finite = True
+
+    def watched(*arrays: Any) -> Any:
+        nonlocal all_finite
+        output = predict(*arrays)
+        all_finite = all_finite and _is_finite(output)
+        return output
+
+    try:
+        return float(evaluate(watched))
+    except OverflowError:
+        # A perplexity is the exponential of a loss.
+        return math.nan
+    except Exception:
+        # Metric libraries refuse NaN, each with an error of its own.
+        if all_finite:
+            raise
+        return math.nan
+
+
+def _is_finite(output: Any) -> bool:
+    if isinstance(output, Mapping):
+        return all(map(_is_finite, output.values()))
+    if isinstance(output, list | tuple):
+        return all(map(_is_finite, output))
+    return not hasattr(output, "dtype") or bool((abs(output) < math.inf).all())
