@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from factorbench.design.factors.base import Cell
 from factorbench.design.model import Design
@@ -22,12 +22,7 @@ SPARE_RUN_FILE = "run.spare.json"
 SoloCause = Literal["memory", "reads_ahead", "port"]
 
 
-class Record(BaseModel):
-    # Without this, a number that is not finite would be written as null, and could not be read back.
-    model_config = ConfigDict(ser_json_inf_nan="strings")
-
-
-class Machine(Record):
+class Machine(BaseModel):
     name: str
     system: str
     cpu: str
@@ -42,7 +37,7 @@ class Machine(Record):
     """The largest number of nodes that a cell spans."""
 
 
-class Software(Record):
+class Software(BaseModel):
     factorbench: str
     source_sha256: str
     """The checksum of the measuring code. It tells apart two working trees that have the same commit."""
@@ -53,13 +48,13 @@ class Software(Record):
     """For each framework that failed its check before the first block, the reason. Its cells were skipped."""
 
 
-class Roofs(Record):
+class Roofs(BaseModel):
     flops_per_second: dict[str, float]
     """The peak FLOP/s of one device in each precision."""
     bytes_per_second: float
 
 
-class FoundBatch(Record):
+class FoundBatch(BaseModel):
     """The result of `batch: auto` for one workload."""
 
     multiple: int | float
@@ -93,7 +88,7 @@ class FoundBatch(Record):
         return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
 
 
-class Preparation(Record):
+class Preparation(BaseModel):
     """The results of the short launches before the first block, by workload. A resumed run keeps them."""
 
     planned_groups: dict[str, int]
@@ -105,7 +100,7 @@ class Preparation(Record):
     """The curves that were measured for `emulated@like:LEVEL`, one for each level and number of devices."""
 
 
-class SmokeEstimate(Record):
+class SmokeEstimate(BaseModel):
     """How long a smoke test expects its whole design to take."""
 
     blocks: int
@@ -113,7 +108,7 @@ class SmokeEstimate(Record):
     sentence: str
 
 
-class RunRecord(Record):
+class RunRecord(BaseModel):
     format: int = FORMAT
     started: str
     design: Design
@@ -147,7 +142,7 @@ class RunRecord(Record):
         return {(block, name) for name, last in last_blocks.items() for block in range(1, last + 1)}
 
 
-class Outcome(Record):
+class Outcome(BaseModel):
     """The result of training to a target. A trial that missed it gets the cap's seconds and the steps that fit."""
 
     reached: bool
@@ -160,7 +155,7 @@ class Outcome(Record):
     """Whether it stopped early because its loss or its score was not finite."""
 
 
-class LossWindow(Record):
+class LossWindow(BaseModel):
     """The mean loss, with its standard error, over some steps up to `step` since the start of training."""
 
     step: int
@@ -169,7 +164,7 @@ class LossWindow(Record):
     error: float = 0
 
 
-class PrivateFiles(Record):
+class PrivateFiles(BaseModel):
     """What happened in a launch's private view of the files. Paths are relative to its working folder, or to `~`."""
 
     protection: str
@@ -184,7 +179,7 @@ class PrivateFiles(Record):
     copied_bytes: int = 0
 
 
-class Trial(Record):
+class Trial(BaseModel):
     trial: str
     block: int
     group: str

@@ -69,7 +69,7 @@ def remove_unfinished_groups(path: Path) -> None:
 
 def replace_record(path: Path, record: RunRecord) -> None:
     for name in (RUN_FILE, SPARE_RUN_FILE):
-        _replace(path / name, record.model_dump_json(indent=1) + "\n")
+        _replace(path / name, _json(record.model_dump(), indent=1) + "\n")
 
 
 def write_record(path: Path, record: RunRecord, design_text: str) -> None:
@@ -105,7 +105,7 @@ def commit(partial: Path, measured: GroupMeasurements) -> folder.Attempt:
         rows.writerows(vars(row).values() for row in getattr(measured, name))
         _write(partial / f"{name}.csv", text.getvalue())
         sums[name] = folder.digest(text.getvalue().encode())
-    trials = ",\n".join(trial.model_dump_json(exclude_none=True) for trial in measured.trials)
+    trials = ",\n".join(_json(trial.model_dump(exclude_none=True)) for trial in measured.trials)
     _write(partial / TRIALS_FILE, f'{{"sha256": {json.dumps(sums)},\n"trials": [\n{trials}\n]}}\n')
     for log in partial.rglob("*.log"):
         if not log.stat().st_size:
@@ -115,6 +115,11 @@ def commit(partial: Path, measured: GroupMeasurements) -> folder.Attempt:
     return folder.Attempt(final, measured.trials)
 
 
+def _json(fields: dict[str, object], indent: int | None = None) -> str:
+    """pydantic's own encoder writes NaN as null, which cannot be read back, and fails on a path that is not UTF-8."""
+    return json.dumps(fields, indent=indent, separators=(",", ": " if indent else ":"), ensure_ascii=False)
+
+
 def _replace(path: Path, text: str) -> None:
     partial = path.with_name(path.name + PARTIAL)
     _write(partial, text)
@@ -122,7 +127,8 @@ def _replace(path: Path, text: str) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
+    # A byte that is not UTF-8 reaches Python as a lone surrogate, and this writes it as JSON's own escape.
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())

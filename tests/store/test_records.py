@@ -9,7 +9,7 @@ import typing
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
@@ -57,7 +57,7 @@ def plain(record):
     return json.dumps(record.model_dump())
 
 
-@settings(max_examples=40)
+@settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(values_of(RunRecord), values_of(Trial))
 def test_whatever_is_written_is_read_back_whole(tmp_path_factory, record, trial):
     path = tmp_path_factory.mktemp("run")

@@ -1,5 +1,6 @@
 """The one request loop, which answers every request for every kind of program."""
 
+import itertools
 import socket
 
 import pytest
@@ -42,7 +43,7 @@ class Gpu(loop.Adapter):
 
     def tally(self, turn):
         marks, self.marks = self.marks, []
-        return TurnDone(step_seconds=[end - start for start, end in zip(marks, marks[1:], strict=False)])
+        return TurnDone(step_seconds=[end - start for start, end in itertools.pairwise(marks)])
 
 
 @pytest.mark.parametrize(
