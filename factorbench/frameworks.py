@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,8 @@ class Framework:
     """The packages whose import shows that a workload file is written in this framework."""
     compiler: str | None = None
     """The level that `compiler: on` stands for."""
-    process_per_device: bool = False
-    """Whether each device has a process of its own. Otherwise one process drives all of a node's devices."""
+    one_rank_for_each: Literal["device", "node"] | None = None
+    """What each of the processes that factorbench starts drives. It is None if the program starts its own."""
     forks_on: tuple[str, ...] = ()
     """The platforms on which ranks are forked from a parent that has already imported the framework."""
     interpreter_variable: str | None = None
@@ -31,7 +32,7 @@ TORCH = Framework(
     aliases=("pytorch",),
     packages=("torch", "torchvision"),
     compiler="inductor",
-    process_per_device=True,
+    one_rank_for_each="device",
     forks_on=("cpu", "cuda"),
 )
 TENSORFLOW = Framework(
@@ -40,6 +41,7 @@ TENSORFLOW = Framework(
     aliases=("tf", "keras"),
     packages=("tensorflow", "keras"),
     compiler="xla",
+    one_rank_for_each="node",
     # Its CUDA wheels and torch's overwrite each other's NCCL, so it may need an environment of its own.
     interpreter_variable="FACTORBENCH_TENSORFLOW_PYTHON",
     variables={"KERAS_BACKEND": "tensorflow"},

@@ -3,12 +3,14 @@
 import ast
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from factorbench import frameworks
+from factorbench.design.model import Workload
+from factorbench.workloads.contract import Quality
 
 _FRAMEWORKS = {package: name for name, record in frameworks.WITH_BACKEND.items() for package in record.packages}
 _CONSTANTS: dict[str, type | tuple[type, ...]] = {
@@ -21,23 +23,13 @@ _CONSTANTS: dict[str, type | tuple[type, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class OwnFile:
-    framework: str
-    batch: int | None
-    unit: str | None
-    metric: str
-    target: float | None
-    higher_is_better: bool
-
-
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read(path: Path) -> OwnFile:
-    """Return the settings that a workload file declares. Raise `ValueError` if it cannot be used."""
+def read(path: Path) -> tuple[Workload, Quality]:
+    """Return what a workload file declares, with NaN for a missing target. Raise `ValueError` if it cannot be used."""
     try:
         tree = ast.parse(path.read_bytes(), str(path))
     except OSError as error:
@@ -67,14 +59,10 @@ def read(path: Path) -> OwnFile:
     framework = constants.get("FRAMEWORK", imported[0] if imported else frameworks.DEFAULT.name)
     if framework not in _FRAMEWORKS:
         raise ValueError(f"{path}: FRAMEWORK is {' or '.join(frameworks.WITH_BACKEND)}; run any other as a command")
-    return OwnFile(
-        framework=_FRAMEWORKS[framework],
-        batch=constants.get("BATCH"),
-        unit=constants.get("UNIT"),
-        metric=constants.get("METRIC", "quality"),
-        target=constants.get("TARGET"),
-        higher_is_better=constants.get("HIGHER_IS_BETTER", True),
-    )
+    batch, unit = constants.get("BATCH"), constants.get("UNIT")
+    workload = Workload(name=path.stem, framework=_FRAMEWORKS[framework], file=str(path), batch=batch, unit=unit)
+    target = constants.get("TARGET", math.nan)
+    return workload, Quality(constants.get("METRIC", "quality"), target, constants.get("HIGHER_IS_BETTER", True))
 
 
 def _assignments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:

@@ -1,5 +1,6 @@
 """Parses a design's `workloads`: built-in ones, files and commands, with their data and their quality targets."""
 
+import math
 import os
 import re
 import shlex
@@ -83,13 +84,9 @@ def _trained(keys: Mapping[str, Node], folder: Path, to_quality: bool, full_size
     quality: Quality | None
     if name.read("workloads", str).endswith(".py"):
         path = _path(name.read("workloads", str), folder)
-        declared = name.read("workloads", lambda _: own_file.read(path))
-        workload = Workload(
-            name=path.stem, framework=declared.framework, file=str(path), batch=declared.batch, unit=declared.unit
-        )
-        if to_quality and declared.target is None and "target" not in keys:
+        workload, quality = name.read("workloads", lambda _: own_file.read(path))
+        if to_quality and math.isnan(quality.target) and "target" not in keys:
             raise name.error(f"{path.name} sets no TARGET; give `quality: {{target: ...}}`")
-        quality = Quality(declared.metric, declared.target or 0, declared.higher_is_better)
     else:
         workload = name.read("workloads", built_in)
         quality = workload.spec.quality

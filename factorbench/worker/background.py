@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from factorbench.protocol import Channel, Rest, Rested
+from factorbench.worker import system
 from factorbench.worker.handovers import Handovers
 
 _POLLING_THREADS = ("cuda", "pt_nccl", "pt_tcpstore", "pt_gloo", "gloo", "NCCL", "jemalloc")
@@ -68,8 +69,7 @@ class _Task:
         return _status(self.id)[:1] == ["R"]
 
     def written_bytes(self) -> int:
-        counts = _read(f"/proc/self/task/{self.id}/io" if self.is_thread else f"/proc/{self.id}/io")
-        return int(match[1]) if (match := re.search(r"wchar: (\d+)", counts)) else 0
+        return system.written_bytes(f"self/task/{self.id}" if self.is_thread else str(self.id))
 
 
 class _Watch:

@@ -7,6 +7,8 @@ import re
 import select
 import threading
 
+from factorbench.protocol import LOST_EVENTS_NOTICE, TRUNCATION_MARK
+
 _PIPE_BYTES = 1 << 20
 _PAUSE_SECONDS = 0.02
 _LINE_END = re.compile(rb"[\n\r]")
@@ -16,13 +18,12 @@ _RUN_EVENTS = (b"run_start", b"run_stop")
 class LimitedLog:
     """A log that holds the whole output up to `limit_bytes`, and whole lines from both ends of a longer one.
 
-    Between the two ends come MLLOG's `run_start` and `run_stop` events from the part that was dropped, and then the
-    line `truncation_notice`. If even those events were too many to keep, the line `lost_events_notice` follows.
+    Between the two ends come MLLOG's `run_start` and `run_stop` events from the part that was dropped, and then a
+    line that says so. If even those events were too many to keep, `LOST_EVENTS_NOTICE` follows.
     """
 
-    def __init__(self, path: str, limit_bytes: int, truncation_notice: str, lost_events_notice: str) -> None:
+    def __init__(self, path: str, limit_bytes: int) -> None:
         self._path, self._limit_bytes = path, limit_bytes
-        self._truncation_notice, self._lost_events_notice = truncation_notice, lost_events_notice
         self._source, self.pipe = os.pipe()
         if hasattr(fcntl, "F_SETPIPE_SZ"):
             with contextlib.suppress(OSError):
@@ -75,11 +76,8 @@ class LimitedLog:
             if is_truncated:
                 # This drops at least the tail's first line, which may have lost its beginning.
                 self._drop_until(len(self._tail) - self._limit_bytes // 4)
-                notices = (
-                    [self._truncation_notice, self._lost_events_notice]
-                    if self._lost_events
-                    else [self._truncation_notice]
-                )
+                notices = [f"{TRUNCATION_MARK}: the command printed more than {self._limit_bytes >> 20} MiB]"]
+                notices += [LOST_EVENTS_NOTICE] if self._lost_events else []
                 log.write(self._events + "".join(f"{notice}\n" for notice in notices).encode() + self._tail)
 
     def _read(self) -> bytes:

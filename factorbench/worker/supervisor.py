@@ -77,7 +77,7 @@ def _guard(child: int) -> NoReturn:
 
 
 def _supervise(request: dict[str, Any]) -> NoReturn:
-    arguments, log = request["arguments"], LimitedLog(**request["log"])
+    arguments, log = request["arguments"], LimitedLog(*request["log"])
 
     def stop(number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

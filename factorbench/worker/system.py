@@ -109,6 +109,15 @@ def tcp_bytes_received() -> int | None:
     return total
 
 
+def written_bytes(task: str) -> int:
+    """Return the bytes that a task under /proc has written so far, or 0 if it has ended or there is no such folder."""
+    try:
+        with open(f"/proc/{task}/io") as counts:
+            return sum(int(line.split()[1]) for line in counts if line.startswith("wchar"))
+    except OSError:
+        return 0
+
+
 def answer(value: object) -> NoReturn:
     """End a short job by printing what the conductor asked, without waiting for a framework's exit handlers."""
     print("\n" + PROBE_MARK + json.dumps(value), flush=True)

@@ -58,7 +58,7 @@ def test_a_cut_log_keeps_whole_lines_from_both_ends_and_gives_the_last_match(tri
     assert set(log.decode().splitlines()) == {
         "total 1 s",
         "step 123 took 7 ms",
-        command_output.TRUNCATION_NOTICE,
+        "[factorbench truncated the middle of this log: the command printed more than 0 MiB]",
         "total 42 s",
     }
 

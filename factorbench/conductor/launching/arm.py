@@ -23,26 +23,20 @@ from factorbench.design.factors.interconnect import bits_per_second
 from factorbench.protocol import (
     SOCKET_NAME,
     Channel,
-    Evaluate,
     Evaluated,
     Failed,
     Finish,
     Hello,
     Job,
     Message,
-    Observe,
-    Profile,
-    Profiled,
     Ready,
-    Rest,
-    Rested,
-    TraceGpus,
+    Request,
     Turn,
     TurnDone,
 )
-from factorbench.store.readings import GpusTraced, Observed, Program
+from factorbench.store.readings import Observed, Program
 
-M = TypeVar("M", Ready, TurnDone, Rested, Evaluated, Profiled, GpusTraced, Observed)
+M = TypeVar("M", bound=Message)
 Arrived = list[tuple[int, Message | None]]
 WAKE_SECONDS = 0.2
 _ERROR_REPORT_SECONDS, EXIT_SECONDS = 1, 20
@@ -168,48 +162,22 @@ class Arm:
         """Return what the arm turned out to run, if that was not known before. Call this once it has stopped."""
         return None
 
-    def turn(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> list[TurnDone]:
-        self.send_turn(turn)
-        return self.wait_for_turn(turn, meanwhile)
-
-    def send_turn(self, turn: Turn) -> None:
-        self._send(turn)
-
-    def wait_for_turn(self, turn: Turn, meanwhile: Callable[[], None]) -> list[TurnDone]:
+    def wait_for_turn(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> list[TurnDone]:
         """Wait for the earliest turn that was sent. The turn's expected duration is added to the time-out."""
         expected_seconds = (turn.steps + turn.lead_in_steps) * self._step_seconds
         done = self._gather(TurnDone, "taking steps", meanwhile, expected_seconds)
         self._step_seconds = max(share.seconds for share in done) / turn.steps
         return done
 
-    def rest(self, request: Rest) -> list[Rested]:
-        self._send(request)
-        return self._gather(Rested, "resting", expected_seconds=request.after_seconds + request.seconds)
-
-    def evaluate(self) -> float:
-        """Evaluate on held-out data and return rank 0's score.
-
-        Each rank has its own batch-norm statistics, so the scores of the others may differ a little.
-        """
-        self._send(Evaluate())
-        return self._gather(Evaluated, "evaluating")[0].quality
-
-    def profile(self, with_work: bool) -> Profiled:
-        self._send(Profile(with_work))
-        return self._gather(Profiled, "profiling")[0]
-
-    def trace_gpus(self, steps: int) -> list[GpusTraced]:
-        self._send(TraceGpus(steps))
-        return self._gather(GpusTraced, "tracing the GPUs")
-
-    def observe(self) -> list[Observed]:
-        self._send(Observe())
-        return self._gather(Observed, "giving evidence")
+    def ask(self, request: Request, answer: type[M], doing: str, expected_seconds: float = 0) -> list[M]:
+        """Return each rank's answer to a request. `doing` says what the arm is busy with, for a time-out."""
+        self.send(request)
+        return self._gather(answer, doing, expected_seconds=expected_seconds)
 
     def send_finish(self) -> None:
         if not self._is_finishing:
             self._is_finishing = True
-            self._send(Finish())
+            self.send(Finish())
 
     def finish(self) -> list[Observed]:
         self.send_finish()
@@ -231,7 +199,7 @@ class Arm:
             for log in self._logs.glob("*.log") if report.root else ():
                 log.write_bytes(log.read_bytes().replace(os.fsencode(report.root), b""))
 
-    def _send(self, message: Message) -> None:
+    def send(self, message: Request) -> None:
         for channel in self._channels.values():
             # If a rank is gone, that is noticed when its answer is read.
             with contextlib.suppress(OSError):

@@ -6,14 +6,12 @@ from pathlib import Path
 
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.design.model import Command
-from factorbench.protocol import TRUNCATION_MARK
+from factorbench.protocol import LOST_EVENTS_NOTICE, TRUNCATION_MARK
 from factorbench.readers import mllog
 from factorbench.store.evidence import output_lines
 
 LIMIT_BYTES = 32 << 20
 """The maximum size of a command's log. A longer output is truncated in the middle."""
-TRUNCATION_NOTICE = f"{TRUNCATION_MARK}: the command printed more than {LIMIT_BYTES >> 20} MiB]"
-LOST_EVENTS_NOTICE = "[factorbench could not keep all of the MLLOG run events from the part that it dropped]"
 
 
 def measured(command: Command, wall_seconds: float, output: Path) -> tuple[str, float]:
@@ -24,7 +22,7 @@ def measured(command: Command, wall_seconds: float, output: Path) -> tuple[str, 
         return "wall_time", wall_seconds
     pattern, last, is_truncated = re.compile(command.pattern), None, False
     for line in output_lines(output):
-        if line.rstrip() in (TRUNCATION_NOTICE, LOST_EVENTS_NOTICE):
+        if line.startswith((TRUNCATION_MARK, LOST_EVENTS_NOTICE)):
             # Only the last match counts, and the part that was dropped may have held a later one.
             last, is_truncated = None, True
         else:

@@ -164,12 +164,7 @@ class LocalSlot:
             "variables": only_for_command,
             "scratch": str(self._folder),
             "pid_file": str(self._folder / _PID_FILE),
-            "log": {
-                "path": log,
-                "limit_bytes": command_output.LIMIT_BYTES,
-                "truncation_notice": command_output.TRUNCATION_NOTICE,
-                "lost_events_notice": command_output.LOST_EVENTS_NOTICE,
-            },
+            "log": [log, command_output.LIMIT_BYTES],
         }
         self._supervised = True
         line = processes.command(sys.executable, "supervisor", request)

@@ -20,9 +20,21 @@ from factorbench.conductor.measuring.meter import Meter, TurnReadings
 from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.measuring.warm_up import WarmUp
 from factorbench.design.model import UNNAMED_UNIT, Timing
-from factorbench.protocol import OPTIMIZER_STEPS, Rest, Rested, Turn, TurnDone
+from factorbench.protocol import (
+    OPTIMIZER_STEPS,
+    Evaluate,
+    Evaluated,
+    Observe,
+    Profile,
+    Profiled,
+    Rest,
+    Rested,
+    TraceGpus,
+    Turn,
+    TurnDone,
+)
 from factorbench.store import evidence
-from factorbench.store.readings import Observed
+from factorbench.store.readings import GpusTraced, Observed
 from factorbench.store.records import GroupMeasurements, StepRow, Trial, TurnRow
 
 FIRST_STEPS = 2
@@ -130,12 +142,19 @@ class LiveTrial:
         self.record.unit = self._arm.ready[0].unit or self.record.unit
 
     def first_steps(self) -> list[TurnDone]:
-        done = self._arm.turn(Turn(FIRST_STEPS, to_target=self.record.cell.definition.goal is not None))
+        done = self._untimed(Turn(FIRST_STEPS, to_target=self.record.cell.definition.goal is not None))
         self.record.first_steps_seconds = _slowest(done)
         self._losses = script_steps.all_losses(done)
         if any(rank.may_end for rank in self._arm.ready):
-            self._early_evidence = tuple(self._arm.observe())
+            self._early_evidence = self._observe()
         return done
+
+    def _untimed(self, turn: Turn) -> list[TurnDone]:
+        self._arm.send(turn)
+        return self._arm.wait_for_turn(turn)
+
+    def _observe(self) -> tuple[Observed, ...]:
+        return tuple(self._arm.ask(Observe(), Observed, "giving evidence"))
 
     def _uninterrupted(self, done: list[TurnDone]) -> list[TurnDone]:
         """Return a turn without the steps in which a script validated or saved a checkpoint."""
@@ -147,7 +166,7 @@ class LiveTrial:
         self.first_steps()
         progress = WarmUp(timing)
         while steps := progress.next_steps():
-            done = self._uninterrupted(self._arm.turn(Turn(steps)))
+            done = self._uninterrupted(self._untimed(Turn(steps)))
             if not (steps := len(done[0].step_seconds)):
                 continue
             # A skipped step leaves out the optimizer, and so is faster than a real one.
@@ -159,7 +178,7 @@ class LiveTrial:
         """Pause the arm, and find out whether anything in it goes on working."""
         if not any(rank.may_read_ahead for rank in self._arm.ready):
             return Rested(may_read_ahead=False, at_work=None)
-        answers = self._arm.rest(Rest(seconds, after_seconds))
+        answers = self._arm.ask(Rest(seconds, after_seconds), Rested, "resting", after_seconds + seconds)
         at_work = next((answer.at_work for answer in answers if answer.at_work), None)
         return Rested(any(answer.may_read_ahead for answer in answers), at_work)
 
@@ -181,7 +200,7 @@ class LiveTrial:
             self._turn_started = time.time()
             self._meter.begin()
         self._sent.append(turn)
-        self._arm.send_turn(turn)
+        self._arm.send(turn)
 
     def receive(self) -> FinishedTurn:
         turn = self._sent.popleft()
@@ -246,14 +265,15 @@ class LiveTrial:
         record.input_wait_seconds = _total([0 if first else record.input_wait_seconds, row.input_wait_seconds])
 
     def evaluate(self) -> float:
-        quality = self._arm.evaluate()
+        """Return rank 0's score. Each rank has its own batch-norm statistics, so the others' may differ a little."""
+        quality = self._arm.ask(Evaluate(), Evaluated, "evaluating")[0].quality
         if math.isfinite(quality):
             self._measured.turns[-1] = dataclasses.replace(self._measured.turns[-1], quality=quality)
         return quality
 
     def profile(self) -> None:
         """Profile the arm. A cell's work is the same in every block, so it is counted only in the first."""
-        profiled = self._arm.profile(with_work=self.record.block == 1)
+        profiled = self._arm.ask(Profile(with_work=self.record.block == 1), Profiled, "profiling")[0]
         self.record.work, self.record.buckets = profiled.work, profiled.buckets
         self.record.communication = profiled.communication
         self.record.all_reduce_curve = [(size, seconds) for size, seconds in profiled.all_reduce_curve or ()]
@@ -270,13 +290,11 @@ class LiveTrial:
             row = TurnRow(record.trial, 1, round(self._started_at, 3), 1, 0, record.seconds, 1, readings.nvlink_bytes)
             self._measured.turns.append(row)
             self._measured.telemetry += readings.rows
-        elif not self._turns and record.unit == OPTIMIZER_STEPS:
-            raise ArmFailed(
-                "it ended during its warm-up, before any optimizer step was timed; let it train for at least a few "
-                "seconds, or measure its wall time"
-            )
         elif not self._turns:
-            raise ArmFailed("its loop ended before its first timed turn; give it more steps, or shorten `timing`")
+            raise ArmFailed(
+                "it ended during its warm-up, before its first timed turn; let it train for at least a few seconds, "
+                "shorten `timing`, or measure its wall time"
+            )
         self._close(self._early_evidence or ending.ranks)
 
     def let_exit(self) -> None:
@@ -290,10 +308,11 @@ class LiveTrial:
             self._close(tuple(self._arm.finish()))
             return
         # The evidence is taken first, so that a profiler that crashes or hangs does not cost the trial.
-        ranks = tuple(self._arm.observe())
+        ranks = self._observe()
         try:
             # Four steps cover each synthetic batch, but the trace of a long step is large.
-            first, *others = self._arm.trace_gpus(2 if record.seconds / record.steps > _LONG_STEP_SECONDS else 4)
+            steps = 2 if record.seconds / record.steps > _LONG_STEP_SECONDS else 4
+            first, *others = self._arm.ask(TraceGpus(steps), GpusTraced, "tracing the GPUs")
             if all(trace.compute_seconds for trace in (first, *others)):
                 # The kernels' names are most of a trace's size, so only the first rank's are kept.
                 record.traces = (first, *(dataclasses.replace(trace, kernels={}) for trace in others))

@@ -76,7 +76,9 @@ def roofs(plan: Plan, inherited: Mapping[str, str]) -> Roofs | None:
     if not plan.design.profile or not cells:
         return None
     request = [plan.design.platform, sorted({cell.levels["precision"] for cell in cells}), cells[0].cores[0]]
-    answer, tail = ask(plan.host.interpreters[TORCH.name], "roofs", request, environment.for_rank(cells[0], inherited))
+    answer, tail = ask(
+        plan.host.interpreters[TORCH.name], "torch_backend.roofs", request, environment.for_rank(cells[0], inherited)
+    )
     if answer is None:
         raise RunFailed(f"the roofs could not be measured:\n{tail}")
     return Roofs(**answer)

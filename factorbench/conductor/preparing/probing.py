@@ -23,7 +23,10 @@ def probe(host: Host, inherited: Mapping[str, str]) -> dict[str, list[float]]:
     with device_locks.lock_devices(gpus, (processor for core in host.cores for processor in core)):
         for _ in range(LAUNCHES):
             answer, tail = preflight.ask(
-                host.interpreters[TORCH.name], "host_probe", [f"gpu{gpu.index}" for gpu in gpus], variables
+                host.interpreters[TORCH.name],
+                "torch_backend.host_probes",
+                [f"gpu{gpu.index}" for gpu in gpus],
+                variables,
             )
             if answer is None:
                 raise RunFailed(f"the probe failed:\n{tail}")

@@ -26,13 +26,12 @@ class Accumulate(Factor):
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
         if batches_in_a_step(cell) == 1:
             return None
-        if cell.devices > 1 and cell.levels.get("parallelism", "data") != "data":
+        if cell.is_split:
             return "gradients are accumulated under data parallelism only"
         return "a CUDA graph holds a step of one batch only" if cell.levels["compiler"] == CUDA_GRAPHS else None
 
     def level_for_backend(self, cell: Cell) -> str | None:
-        is_split = cell.devices > 1 and cell.levels.get("parallelism", "data") != "data"
-        return cell.levels[NAME] if cell.trains and not is_split else None
+        return cell.levels[NAME] if cell.trains and not cell.is_split else None
 
     def judge(self, cell: Cell, readings: TrialReadings) -> Evidence:
         if self.level_for_backend(cell) is None:

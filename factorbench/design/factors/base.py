@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from factorbench import frameworks
+from factorbench.design import values
 from factorbench.design.model import Workload
 from factorbench.frameworks import Framework
 from factorbench.hardware.host import Host
@@ -56,11 +57,16 @@ class Cell:
     @property
     def devices_share_a_process(self) -> bool:
         """Whether one rank of a backend drives all of a node's devices, as TensorFlow's does."""
-        return self.framework.backend is not None and not self.framework.process_per_device
+        return self.framework.one_rank_for_each == "node"
 
     @property
     def trains(self) -> bool:
         return self.definition.spec.trains
+
+    @property
+    def is_split(self) -> bool:
+        """Whether its devices divide the model among them, and not only the batch."""
+        return self.devices > 1 and self.levels.get("parallelism", "data") != "data"
 
     @property
     def setting(self) -> Setting:
@@ -107,6 +113,9 @@ class Factor(ABC):
     summary: str
     levels: tuple[str, ...]
     """The levels that `factorbench list` shows. One in capitals stands for a value."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    default_level: str | None = None
+    """The level of a design that does not name the factor. With None, the framework does what it usually does."""
     frameworks: tuple[Framework, ...] | None = None
     """The frameworks whose backends can apply it, or None for all. The cells of any other are skipped."""
     applied_by_backend: bool = True
@@ -118,16 +127,13 @@ class Factor(ABC):
     default_devices: int = 1
     """The number of devices of a design that names this factor and does not set `devices`."""
 
-    @abstractmethod
     def parse(self, text: str) -> str:
         """Return the level in its standard spelling, or raise `ValueError`."""
+        return values.word(self.name, text, self.levels, self.aliases)
 
     def default(self, platform: str, named: Mapping["Factor", tuple[str, ...]]) -> str | None:
-        """Return the level of a design that names only the factors in `named`.
-
-        With None, such a design has no level of this factor at all, and the framework does what it usually does.
-        """
-        return None
+        """Return the level of a design that names only the factors in `named`."""
+        return self.default_level
 
     def platform(self, level: str) -> str | None:
         """Return the only platform that has this level, or None if both have it."""

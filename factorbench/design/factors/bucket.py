@@ -29,9 +29,7 @@ class Bucket(Factor):
         return f"{megabytes:.10g}MB"
 
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
-        if cell.devices > 1 and cell.levels.get("parallelism", "data") != "data":
-            return "only data parallelism gathers gradients in buckets"
-        return None
+        return "only data parallelism gathers gradients in buckets" if cell.is_split else None
 
     def level_for_backend(self, cell: Cell) -> str | None:
         return cell.levels[self.name] if cell.trains and cell.devices > 1 else None

@@ -24,12 +24,8 @@ class Compiler(Factor):
     name = "compiler"
     summary = "XLA for TensorFlow, inductor or one CUDA graph for torch"
     levels = ("none", "xla", "inductor", CUDA_GRAPHS, "on")
-
-    def parse(self, text: str) -> str:
-        return values.word(self.name, text, self.levels, _ALIASES)
-
-    def default(self, platform: str, named: Mapping[Factor, tuple[str, ...]]) -> str:
-        return "none"
+    aliases = _ALIASES
+    default_level = "none"
 
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
         level = cell.levels[self.name]

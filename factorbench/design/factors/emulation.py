@@ -75,7 +75,7 @@ def skip_reason(cell: Cell, host: Host) -> str | None:
     if cell.framework is not TORCH:
         advice = "use a built-in workload or a workload file in torch"
         return f"an emulated link is factorbench's own hook in torch's DDP, which {cell.framework.name} lacks; {advice}"
-    if cell.levels.get("parallelism", "data") != "data":
+    if cell.is_split:
         return "an emulated link stands in for the all-reduces of data parallelism only"
     if cell.definition.goal:
         return "an emulated link sums no real gradients, so it cannot show the time to a quality target"

@@ -1,6 +1,5 @@
 """The type in which the ranks sum their gradients."""
 
-from factorbench.design import values
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
 from factorbench.frameworks import TORCH
 from factorbench.hardware.host import Host
@@ -9,6 +8,7 @@ from factorbench.links.curve import ring_share
 NAME = "gradients"
 BYTES_PER_VALUE = {"fp32": 4, "bf16": 2, "fp16": 2}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_ALIASES = {dtype: level for level, dtype in _DTYPES.items()}
 _MOST_OVERHEAD = 1.5
 """The factor by which a link's count may exceed the gradients' bytes. Twice as much would be the other width."""
 _BARRIER_BYTES = 20_000
@@ -43,15 +43,13 @@ class Gradients(Factor):
     name = NAME
     summary = "the type in which DDP sums the gradients"
     levels = tuple(BYTES_PER_VALUE)
+    aliases = _ALIASES
     frameworks = (TORCH,)
     needs_several_devices = True
     default_devices = 2
 
-    def parse(self, text: str) -> str:
-        return values.word(self.name, text, self.levels, {dtype: level for level, dtype in _DTYPES.items()})
-
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
-        if cell.devices > 1 and cell.levels.get("parallelism", "data") != "data":
+        if cell.is_split:
             return "the gradients' type is set under data parallelism only"
         if cell.levels[NAME] == "bf16" and any(gpu.capability and gpu.capability < (8, 0) for gpu in cell.gpus):
             return f"bf16 needs Ampere or later, not {cell.gpus[0].name}"

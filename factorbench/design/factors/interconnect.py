@@ -40,6 +40,7 @@ class Interconnect(Factor):
     name = "interconnect"
     summary = "how ranks sum their gradients"
     levels = (*_PLAIN_LEVELS, "socket@RATE", "emulated@LINK")
+    default_level = "inherited"
     for_commands = "unless_placeholder"
     needs_several_devices = True
     default_devices = 2
@@ -66,9 +67,6 @@ class Interconnect(Factor):
         if emulation.is_emulated(real_level):
             raise ValueError(f"'{emulation.LIKE}' takes a real level, as in '{EMULATED}{emulation.LIKE}p2p'")
         return emulation.LIKE + real_level
-
-    def default(self, platform: str, named: Mapping[Factor, tuple[str, ...]]) -> str:
-        return "inherited"
 
     def platform(self, level: str) -> str | None:
         level = emulation.real_level(level) or level

@@ -1,6 +1,5 @@
 """What is split among the devices: the batch, the weights, each layer's matrices, the layers, experts or tables."""
 
-from factorbench.design import values
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
 from factorbench.frameworks import TORCH
 from factorbench.hardware.host import Host
@@ -13,10 +12,8 @@ class Parallelism(Factor):
     name = "parallelism"
     summary = "how a torch model is split among the devices"
     levels = ("data", "sharded", "tensor", "pipeline", "expert", "tables")
+    aliases = _ALIASES
     needs_several_devices = True
-
-    def parse(self, text: str) -> str:
-        return values.word(self.name, text, self.levels, _ALIASES)
 
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
         level = cell.levels[self.name]

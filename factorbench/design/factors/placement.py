@@ -1,8 +1,7 @@
 """Whether a rank's cores lie near to its GPU or far from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from factorbench.design import values
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
 from factorbench.hardware import cores
 from factorbench.hardware.cores import Core
@@ -20,14 +19,9 @@ class Placement(Factor):
     name = "placement"
     summary = "cores on the GPU's own NUMA node, or on another"
     levels = ("auto", "near", "far")
+    default_level = "auto"
     applied_by_backend = False
     for_commands = "unless_placeholder"
-
-    def parse(self, text: str) -> str:
-        return values.word(self.name, text, self.levels)
-
-    def default(self, platform: str, named: Mapping[Factor, tuple[str, ...]]) -> str:
-        return "auto"
 
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
         level = cell.levels[self.name]
@@ -42,14 +36,14 @@ class Placement(Factor):
                 return f"NVML does not say which cores lie near GPU {gpu.index}"
             if not pool(level, gpu, node.cores):
                 return f"{'none' if level == 'near' else 'all'} of this job's cores lie near GPU {gpu.index}"
-        if not cell.framework.process_per_device and len({gpu.near_cores for gpu in cell.gpus}) > 1:
+        if cell.framework.one_rank_for_each != "device" and len({gpu.near_cores for gpu in cell.gpus}) > 1:
             return "one set of cores serves GPUs on several NUMA nodes, and so is both near and far"
         return None
 
     def judge(self, cell: Cell, readings: TrialReadings) -> Evidence:
         level = cell.levels[self.name]
-        if level == "auto" and cell.definition.command:
-            return Evidence("not_applicable", "a command is not pinned unless the design asks")
+        if level == "auto" and not cell.threads:
+            return Evidence("not_applicable", "a program that chooses its threads is pinned only if the design asks")
         if any(rank.cores is None for rank in readings.ranks):
             return Evidence("not_applicable" if level == "auto" else "unknown", "this system cannot pin a process")
         used = [set(rank.cores or ()) for rank in readings.ranks]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from factorbench.design import values
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
 from factorbench.frameworks import TORCH
 from factorbench.hardware.host import Host
@@ -37,12 +36,8 @@ class Precision(Factor):
     name = "precision"
     summary = "the arithmetic of matmuls and convolutions"
     levels = tuple(_TYPES)
-
-    def parse(self, text: str) -> str:
-        return values.word(self.name, text, self.levels, _ALIASES)
-
-    def default(self, platform: str, named: Mapping[Factor, tuple[str, ...]]) -> str:
-        return "fp32"
+    aliases = _ALIASES
+    default_level = "fp32"
 
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
         level = cell.levels[self.name]

@@ -13,12 +13,9 @@ class Problem(Factor):
         return text.casefold().replace("×", "x").replace(" ", "")
 
     def skip_reason(self, cell: Cell, host: Host) -> str | None:
-        has_problems = cell.definition.spec.unit == "FLOP"
-        return (
-            None
-            if has_problems or cell.levels[self.name] == "all"
-            else f"{cell.workload} has no problems to choose from"
-        )
+        if cell.definition.spec.unit == "FLOP" or cell.levels[self.name] == "all":
+            return None
+        return f"{cell.workload} has no problems to choose from"
 
     def judge(self, cell: Cell, readings: TrialReadings) -> Evidence:
         return Evidence("not_applicable", "the kernel is built from its problem")

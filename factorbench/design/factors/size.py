@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from factorbench.design import values
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings
 from factorbench.workloads.contract import SIZES
 
@@ -11,9 +10,6 @@ class Size(Factor):
     name = "size"
     summary = "the published model, one for a laptop, or one for tests"
     levels = SIZES
-
-    def parse(self, text: str) -> str:
-        return values.word(self.name, text, self.levels)
 
     def default(self, platform: str, named: Mapping[Factor, tuple[str, ...]]) -> str:
         return "full" if platform == "cuda" else "small"

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from factorbench.worker import system
+
 _MIN_CHECKPOINT_BYTES = 16 << 10
 """The bytes that must be written after `state_dict`, which is also used to average weights, for a checkpoint."""
 
@@ -27,7 +29,10 @@ class Interruptions:
 
     def end_step(self) -> bool:
         """Return whether the step that has just ended was interrupted."""
-        if self._written_before is not None and _bytes_written() - self._written_before >= _MIN_CHECKPOINT_BYTES:
+        if (
+            self._written_before is not None
+            and system.written_bytes("self") - self._written_before >= _MIN_CHECKPOINT_BYTES
+        ):
             self.note("a checkpoint")
         is_interrupted = not self._signs <= self._earlier_signs
         self._earlier_signs, self._signs, self._written_before = self._signs, set(), None
@@ -44,7 +49,7 @@ class Interruptions:
 
     def _before_state_dict(self, *_: object, **__: object) -> None:
         if self._written_before is None:
-            self._written_before = _bytes_written()
+            self._written_before = system.written_bytes("self")
 
 
 def _call_before(owner: object, name: str, notice: Callable[..., None]) -> None:
@@ -57,12 +62,3 @@ def _call_before(owner: object, name: str, notice: Callable[..., None]) -> None:
         return original(*arguments, **options)
 
     setattr(owner, name, call)
-
-
-def _bytes_written() -> int:
-    """Return the bytes that this process has written so far, or 0 on a system other than Linux."""
-    try:
-        with open("/proc/self/io") as counts:
-            return next(int(line.split()[1]) for line in counts if line.startswith("wchar"))
-    except OSError:
-        return 0

@@ -10,24 +10,25 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from factorbench.protocol import LEVELS_VARIABLE
-from factorbench.worker.in_torch.factors import Factors
+from factorbench.worker.in_torch import factors
 
-_factors = Factors(json.loads(os.environ.get(LEVELS_VARIABLE, "{}")))
+_factors = factors.for_levels(json.loads(os.environ.get(LEVELS_VARIABLE, "{}")))
 _distributed: weakref.WeakValueDictionary[int, DistributedDataParallel] = weakref.WeakValueDictionary()
 """The models that the script has wrapped in DDP and still uses. Factors read the first one back."""
 
 
 def apply_at_import() -> None:
     """Call this as soon as torch is imported, since a script usually builds DDP before its optimizer."""
-    _factors.set_switches()
+    for factor in _factors.values():
+        factor.set_switches()
     build = DistributedDataParallel.__init__
 
     @functools.wraps(build)
     def build_with_options(model: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
-        build(model, *arguments, **options | _factors.ddp_options())
+        build(model, *arguments, **options | factors.ddp_options(_factors))
         _distributed[id(model)] = model
 
-    if _factors.by_name:
+    if _factors:
         DistributedDataParallel.__init__ = build_with_options  # type: ignore[method-assign, assignment]
 
 
@@ -37,11 +38,12 @@ def apply_to_optimizers() -> None:
     @functools.wraps(build)
     def build_and_change(optimizer: Optimizer, *arguments: Any, **options: Any) -> None:
         build(optimizer, *arguments, **options)
-        _factors.change_optimizer(optimizer)
+        for factor in _factors.values():
+            factor.change_optimizer(optimizer)
 
-    if _factors.by_name:
+    if _factors:
         Optimizer.__init__ = build_and_change  # type: ignore[method-assign, assignment]
 
 
 def read_back(optimizer: Optimizer) -> dict[str, Any]:
-    return _factors.read_back(next(iter(_distributed.values()), None), optimizer)
+    return factors.read_back(_factors, next(iter(_distributed.values()), None), optimizer)

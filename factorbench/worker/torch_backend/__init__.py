@@ -11,10 +11,9 @@ import torch
 from factorbench import workloads
 from factorbench.protocol import Job
 from factorbench.worker import building
-from factorbench.worker.in_torch.factors import Factors
+from factorbench.worker.in_torch import factors
 from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
 from factorbench.worker.stepper import Stepper
-from factorbench.worker.torch_backend import roofs
 from factorbench.worker.torch_backend.cuda_graphs import GraphTrainer
 from factorbench.worker.torch_backend.exchanging import ExchangeTrainer
 from factorbench.worker.torch_backend.kernel import KernelStepper
@@ -27,7 +26,6 @@ _CUDNN_ALGORITHMS = 3
 
 def start(job: Job) -> Stepper:
     _configure(job)
-    factors = set_switches(job.levels)
     device = torch.device("cuda", job.rank % job.local_devices) if job.platform == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -37,7 +35,7 @@ def start(job: Job) -> Stepper:
         built = building.build(job)
     # Every rank starts with the same weights, but draws its own dropout masks.
     torch.manual_seed(job.seed + 1 + job.rank)
-    building.check_levels(job, _applied_levels(factors, is_kernel=isinstance(built, Kernel)))
+    building.check_levels(job, _applied_levels(job, is_kernel=isinstance(built, Kernel)))
     if isinstance(built, Kernel):
         return KernelStepper(built, job, peers)
     if job.levels["compiler"] == "cudagraphs":
@@ -65,7 +63,7 @@ def _builds_on_device(job: Job) -> bool:
     return workloads.spec(job.workload).builds_on_device and job.levels.get("parallelism", "data") == "data"
 
 
-def _applied_levels(factors: Factors, is_kernel: bool) -> building.AppliedLevels:
+def _applied_levels(job: Job, is_kernel: bool) -> building.AppliedLevels:
     # The conductor steers NCCL with variables, and limits a link's rate with a network namespace.
     if is_kernel:
         precisions = ("fp32", "tf32", *SIXTEEN_BITS)
@@ -75,7 +73,7 @@ def _applied_levels(factors: Factors, is_kernel: bool) -> building.AppliedLevels
         "parallelism": ("data", "sharded", "tensor", "pipeline", "expert", "tables"),
         "gradients": ("fp32", "bf16", "fp16"),
         "accumulate": None,
-        **{name: factor.levels for name, factor in factors.by_name.items()},
+        **{name: factor.levels for name, factor in factors.for_levels(job.levels).items()},
     }
 
 
@@ -88,23 +86,15 @@ def open_cuda() -> None:
     torch.cuda.init()
 
 
-def measure_roofs(platform: str, precisions: list[str]) -> dict[str, object]:
-    device, flops = torch.device(platform), {}
-    for precision in precisions:
-        set_switches({"precision": precision})
-        flops[precision] = roofs.compute(device, precision)
-    return {"flops_per_second": flops, "bytes_per_second": max(roofs.memory(device))}
-
-
-def set_switches(levels: Mapping[str, str]) -> Factors:
+def set_switches(levels: Mapping[str, str]) -> None:
     """Set torch's switches as they are in a rank that has these levels."""
     torch.backends.cudnn.benchmark = True
-    factors = Factors(levels)
-    factors.set_switches()
-    return factors
+    for factor in factors.for_levels(levels).values():
+        factor.set_switches()
 
 
 def _configure(job: Job) -> None:
+    set_switches(job.levels)
     # cuDNN lists its algorithms with the most promising first. With torch's default of ten, tuning is slow.
     backends: Any = torch.backends
     backends.cudnn.benchmark_limit = _CUDNN_ALGORITHMS

@@ -1,6 +1,7 @@
 """Measures the compute, memory, copy and all-reduce rates of a host, for `doctor --probe`."""
 
 import itertools
+import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,14 +11,15 @@ import torch
 import torch.distributed as dist
 from torch.cuda import nccl
 
-from factorbench.worker import torch_backend
+from factorbench.worker import system, torch_backend
 from factorbench.worker.torch_backend.roofs import memory, timings
 
 _MESSAGE_FLOATS = 1 << 24
 
 
-def measure(names: list[str]) -> dict[str, float]:
-    """Return each rate by its name. `names` lists the visible GPUs in order, and is empty for the CPU."""
+def main(names_json: str) -> None:
+    """Answer with each rate by its name. The names are those of the visible GPUs in order, and none for the CPU."""
+    names = json.loads(names_json)
     torch_backend.set_switches({"precision": "fp32"})
     devices = {name: torch.device("cuda", index) for index, name in enumerate(names)} or {"cpu": torch.device("cpu")}
     rates = {}
@@ -34,7 +36,7 @@ def measure(names: list[str]) -> dict[str, float]:
         messages = [torch.zeros(_MESSAGE_FLOATS, device=devices[name]) for name in pair]
         seconds = statistics.median(timings(partial(nccl.all_reduce, messages), messages[0].device))
         rates[f"{'-'.join(pair)} all-reduce, bytes/s"] = messages[0].nbytes / seconds
-    return rates if names else rates | {"cpu all-reduce, bytes/s": 4 * _MESSAGE_FLOATS / _gloo_seconds()}
+    system.answer(rates if names else rates | {"cpu all-reduce, bytes/s": 4 * _MESSAGE_FLOATS / _gloo_seconds()})
 
 
 def _gloo_seconds() -> float:

@@ -1,19 +1,31 @@
 """Measures one device's peak FLOP/s in each precision, and its peak memory bandwidth."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 
 import torch
 
+from factorbench.worker import system, torch_backend
 from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
 
 _LONG_ENOUGH_SECONDS, _REPEATS = 0.03, 7
 
 
-def timings(action: Callable[[], object], device: torch.device, repeats: int = _REPEATS) -> list[float]:
+def main(request_json: str) -> None:
+    platform, precisions, cores = json.loads(request_json)
+    system.pin(cores)
+    device, flops = torch.device(platform), {}
+    for precision in precisions:
+        torch_backend.set_switches({"precision": precision})
+        flops[precision] = compute(device, precision)
+    system.answer({"flops_per_second": flops, "bytes_per_second": max(memory(device))})
+
+
+def timings(action: Callable[[], object], device: torch.device) -> list[float]:
     """Return the seconds that one call of `action` takes in each repeat, after one repeat that warms up."""
     seconds = []
-    for _ in range(repeats + 1):
+    for _ in range(_REPEATS + 1):
         begun = time.perf_counter()
         for _ in range(count := 10 if device.type == "cuda" else 1):
             action()

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from factorbench.protocol import Job, Profiled, TurnDone
 from factorbench.store.readings import Observed, Work
 from factorbench.worker.feeding import Batch, Feeder
+from factorbench.worker.in_torch import factors
 from factorbench.worker.in_torch.arithmetic import rounds_to_tf32
-from factorbench.worker.in_torch.factors import Factors
 from factorbench.worker.stepper import quality_of
 from factorbench.worker.torch_backend import profiling
 from factorbench.worker.torch_backend.dtype_recorder import DtypeRecorder
@@ -29,18 +29,20 @@ class Trainer(OnDevice):
     """Runs the copy, forward, backward and optimizer. No step reads from the device, so the host runs ahead of it."""
 
     def __init__(self, training: Training, job: Job, peers: Peers) -> None:
-        self._training, self._factors, self.device = training, Factors(job.levels), peers.device
+        self._training, self._factors, self.device = training, factors.for_levels(job.levels), peers.device
         self._batches = Feeder(lambda: self._own_batches(job), self._on_host)
         super().__init__(job, peers, [self._batches])
         self.model: nn.Module = training.model
-        self._factors.change_model(self.model)
+        for factor in self._factors.values():
+            factor.change_model(self.model)
         self._batches_in_a_step = int(job.levels.get("accumulate", 1))
         self._backward_passes = self._updates = 0
         self._step_readings: dict[str, Any] = {}
         self._forward = self._distributed = self._distribute()
         self._replicated = isinstance(self._forward, DistributedDataParallel) or peers.is_alone
         self._optimizer = training.optimizer(self.model)
-        self._factors.change_optimizer(self._optimizer)
+        for factor in self._factors.values():
+            factor.change_optimizer(self._optimizer)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=job.levels["precision"] == "fp16")
         self._one = torch.ones((), device=self.device)
         self._recorder = DtypeRecorder()
@@ -49,7 +51,7 @@ class Trainer(OnDevice):
         self._scales: list[Tensor] = []
 
     def _distribute(self) -> Callable[..., Any]:
-        return self.peers.distribute(self.model.to(self.device), **self._factors.ddp_options())
+        return self.peers.distribute(self.model.to(self.device), **factors.ddp_options(self._factors))
 
     def _own_batches(self, job: Job) -> Iterable[Batch]:
         return self._training.batches(job.rank)
@@ -81,7 +83,8 @@ class Trainer(OnDevice):
         return {name: reading for name, reading in readings.items() if name in self._job.levels}
 
     def _train_first(self) -> None:
-        self._forward = self._factors.compile(self._distributed, self._recorder.read_graph)
+        for factor in self._factors.values():
+            self._forward = factor.compile(self._forward, self._recorder.read_graph)
         compiled = self._forward is not self._distributed
         batch = self._next_batch()
         if compiled and any(isinstance(module, nn.RNNBase) for module in self.model.modules()):
@@ -156,8 +159,12 @@ class Trainer(OnDevice):
             module.training = mode
         return quality
 
-    def _around_forward(self) -> contextlib.AbstractContextManager[Any]:
-        return self._factors.around_forward(self.device.type)
+    @contextlib.contextmanager
+    def _around_forward(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for factor in self._factors.values():
+                stack.enter_context(factor.around_forward(self.device.type))
+            yield
 
     def take_counts(self) -> TurnDone:
         losses, self._losses = torch.stack(self._losses).tolist() if self._losses else [], []
@@ -199,5 +206,5 @@ class Trainer(OnDevice):
             tf32=rounds_to_tf32(self.device),
             compiled_graphs=self._recorder.compiled_graphs,
             parallelism="data" if self._replicated else None,
-            readings=self._step_readings | self._factors.read_back(self._distributed, self._optimizer),
+            readings=self._step_readings | factors.read_back(self._factors, self._distributed, self._optimizer),
         )

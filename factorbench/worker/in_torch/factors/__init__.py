@@ -5,7 +5,7 @@ Those that decide how gradients are summed, such as `accumulate` and `parallelis
 
 import contextlib
 import pkgutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -57,43 +57,16 @@ class TorchFactor:
         return contextlib.nullcontext()
 
 
-class Factors:
-    """Those of a process's levels whose factors have a module here. Each method calls that of every one of them."""
+def for_levels(levels: Mapping[str, str]) -> dict[str, TorchFactor]:
+    """Return an instance for each of the levels whose factor has a module here."""
+    modules = {module.name for module in pkgutil.iter_modules(__path__)}
+    return {name: import_module(f"{__name__}.{name}").Apply(levels[name]) for name in levels if name in modules}
 
-    def __init__(self, levels: Mapping[str, str]) -> None:
-        modules = {module.name for module in pkgutil.iter_modules(__path__)}
-        self.by_name: dict[str, TorchFactor] = {
-            name: import_module(f"{__name__}.{name}").Apply(level) for name, level in levels.items() if name in modules
-        }
-        self._all = self.by_name.values()
 
-    def set_switches(self) -> None:
-        for factor in self._all:
-            factor.set_switches()
+def ddp_options(factors: Mapping[str, TorchFactor]) -> dict[str, Any]:
+    return {key: value for factor in factors.values() for key, value in factor.ddp_options().items()}
 
-    def ddp_options(self) -> dict[str, Any]:
-        return {key: value for factor in self._all for key, value in factor.ddp_options().items()}
 
-    def change_optimizer(self, optimizer: Optimizer) -> None:
-        for factor in self._all:
-            factor.change_optimizer(optimizer)
-
-    def read_back(self, model: Forward | None, optimizer: Optimizer) -> dict[str, Any]:
-        readings = {name: factor.read_back(model, optimizer) for name, factor in self.by_name.items()}
-        return {name: reading for name, reading in readings.items() if reading is not None}
-
-    def change_model(self, model: nn.Module) -> None:
-        for factor in self._all:
-            factor.change_model(model)
-
-    def compile(self, forward: Forward, on_graph: Callable[[fx.Graph], None]) -> Forward:
-        for factor in self._all:
-            forward = factor.compile(forward, on_graph)
-        return forward
-
-    @contextlib.contextmanager
-    def around_forward(self, device_type: str) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for factor in self._all:
-                stack.enter_context(factor.around_forward(device_type))
-            yield
+def read_back(factors: Mapping[str, TorchFactor], model: Forward | None, optimizer: Optimizer) -> dict[str, Any]:
+    readings = {name: factor.read_back(model, optimizer) for name, factor in factors.items()}
+    return {name: reading for name, reading in readings.items() if reading is not None}
