@@ -1,19 +1,21 @@
-"""`factorbench.run`, the one way in which the command line, scripts and notebooks start an experiment."""
+"""`factorbench.run`, and `carry_out`, through which it and every command start an experiment."""
 
-import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from factorbench.conductor import progress
 from factorbench.conductor.cluster import jobs, slurm
+from factorbench.conductor.conducting import Conductor
+from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import resume
-from factorbench.conductor.request import Request
-from factorbench.design import parse, values
+from factorbench.design import parse
+from factorbench.design.parse import DesignFile
 from factorbench.design.stopping import Precision
-from factorbench.errors import BadInput, RunFailed, read_option
+from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware.host import this_host
 from factorbench.store import writer
 from factorbench.store.records import RUN_FILE
@@ -67,84 +69,69 @@ def run(
         ValueError: The design or an argument cannot be used.
         RuntimeError: This host could not carry out the run.
     """
-    deadline_time = deadline_of(deadline)
-    launcher = read_option("launcher", launcher, launcher_of)
-    if sbatch is not None and launcher != "slurm":
-        raise BadInput('`sbatch` goes with launcher="slurm"')
-    paths = [writable] if isinstance(writable, str | os.PathLike) else list(writable)
-    request = new_request(design, out, blocks, until, schedule, platform, smoke, protection, paths)
-    if launcher == "local" or slurm.allocation(os.environ):
-        return carry_out(request, deadline_time, launcher, sbatch)
-    with telling_how_to_resume(request):
-        options = {"blocks": blocks, "until": until, "schedule": schedule, "deadline": deadline}
-        _submit(request, design, {**options, "protection": protection, "writable": paths}, sbatch)
-    return _loaded(request)
-
-
-def deadline_of(deadline: float | str | None, name: str = "deadline") -> float | None:
-    """Return the time on the monotonic clock at which a run that starts now has to end."""
-    return None if deadline is None else time.monotonic() + read_option(name, deadline, values.seconds)
-
-
-def carry_out(request: Request, deadline: float | None, launcher: str, sbatch: str | None) -> "Run":
-    """Measure on this host, or in the present Slurm job."""
-    with telling_how_to_resume(request):
-        if launcher == "local" or (allocation := slurm.allocation(os.environ)) is None:
-            request.measure(this_host(), deadline)
-        elif sbatch is None:
-            jobs.measure(request, allocation, deadline)
-        else:
-            raise BadInput(f"sbatch's options are for submitting, and this already runs in job {allocation.job}")
-    if request.awaited:
-        stop = f"the deadline passed while the run was waiting for {request.awaited}"
-        if request.smoke or not resume.has_results(request.path):
-            raise RunFailed(f"{stop}. Nothing was measured; a longer --deadline gives it more time.")
-        progress.say(f"The run stops, since {stop}.")
-    return _loaded(request)
-
-
-def _loaded(request: Request) -> "Run":
-    # pandas is imported only now, so that the first trial starts sooner.
-    from factorbench.store.reader import load
-
-    assert request.path is not None
-    return load(request.path)
-
-
-def launcher_of(text: str) -> str:
-    return values.word("launcher", text, ("local", "slurm"))
-
-
-def new_request(
-    design: object,
-    out: str | os.PathLike[str] | None,
-    blocks: int | None,
-    until: float | str | None,
-    schedule: str | None,
-    platform: str | None,
-    smoke: bool,
-    protection: str | None,
-    writable: Iterable[str | os.PathLike[str]],
-) -> Request:
-    """Check the arguments of `run` that say what is to run, and read the design."""
+    options = RunOptions.read(locals(), as_flags=False)
     if isinstance(design, Mapping):
-        file = parse.from_values(design)
+        file, line = parse.from_values(design), None
     elif isinstance(design, str | os.PathLike):
-        file = parse.read(os.fspath(design))
+        file, line = parse.read(os.fspath(design)), jobs.CommandLine("run", [os.fspath(design)], {})
     else:
         raise BadInput(f"a design is a path, the name of a bundled design or a dict, not a {type(design).__name__}")
-    file = file.overriding(
-        None if blocks is None else read_option("blocks", blocks, values.whole),
-        None if schedule is None else read_option("schedule", schedule, parse.schedule_of),
-        None if until is None else str(until),
-        None if protection is None else read_option("protection", protection, parse.protection_of),
-        [read_option("writable", path, parse.writable_path) for path in writable],
-    )
-    folder = None if out is None else Path(out).expanduser()
-    if folder is not None:
-        writer.check_usable(folder)
-    platform = None if platform is None else read_option("platform", platform, parse.platform_of)
-    return Request(file, platform, folder, smoke, _assess)
+    ended = carry_out(file, options, line)
+    has_record = ended.path is not None and (ended.path / RUN_FILE).exists()
+    # Status 1 also stands for a finished run in which some trial failed.
+    if ended.job_status is not None and (ended.job_status > 1 or not has_record):
+        raise RunFailed(f"the job ended with status {ended.job_status}; its output above gives the cause")
+    return ended.load()
+
+
+@dataclass(frozen=True)
+class EndedRun:
+    path: Path | None
+    """The run folder. It is None only for a submitted smoke test that never began."""
+    job_status: int | None = None
+    """The exit status of the Slurm job, if one was submitted. The job has printed the result itself."""
+
+    def load(self) -> "Run":
+        # pandas is imported only now, so that the first trial starts sooner.
+        from factorbench.store.reader import load
+
+        assert self.path is not None
+        return load(self.path)
+
+
+def carry_out(
+    file: DesignFile, options: RunOptions, line: jobs.CommandLine | None, resumes_after_deadline: bool = True
+) -> EndedRun:
+    """Run a design on this host, in the present Slurm job, or in a new job that runs `line`."""
+    deadline = None if options.deadline is None else time.monotonic() + options.deadline
+    if options.out is not None:
+        writer.check_usable(options.out)
+    conductor = Conductor(options.applied_to(file), options, _assess, resumes_after_deadline)
+    try:
+        if options.launcher == "local":
+            conductor.measure(this_host(), deadline)
+        elif allocation := slurm.allocation(os.environ):
+            if options.sbatch is not None:
+                raise BadInput(f"sbatch's options are for submitting, and this already runs in job {allocation.job}")
+            jobs.measure(conductor, allocation, deadline)
+        elif line is None:
+            raise BadInput("a submitted job reads its design from a file, so save the dict as YAML and pass that path")
+        else:
+            status = jobs.submit(conductor, line)
+            return EndedRun(conductor.path, status)
+    except KeyboardInterrupt:
+        progress.say(f"Interrupted.{resume.advice(conductor.path)}")
+        raise
+    except (BadInput, RunFailed) as error:
+        for design in file.forms.values():
+            error.args = (Redactor.of_design(design, os.environ).message(str(error)),)
+        raise
+    if conductor.awaited:
+        stop = f"the deadline passed while the run was waiting for {conductor.awaited}"
+        if options.smoke or not resume.has_results(conductor.path):
+            raise RunFailed(f"{stop}. Nothing was measured; a longer --deadline gives it more time.")
+        progress.say(f"The run stops, since {stop}.")
+    return EndedRun(conductor.path)
 
 
 def _assess(path: Path) -> Mapping[str, Precision]:
@@ -153,25 +140,3 @@ def _assess(path: Path) -> Mapping[str, Precision]:
     from factorbench.store.reader import Run
 
     return precision.of_run(Run(path))
-
-
-@contextlib.contextmanager
-def telling_how_to_resume(request: Request) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        progress.say(f"Interrupted.{resume.advice(request.path)}")
-        raise
-    except (BadInput, RunFailed) as error:
-        for design in request.file.forms.values():
-            error.args = (Redactor.of_design(design, os.environ).message(str(error)),)
-        raise
-
-
-def _submit(request: Request, design: object, options: Mapping[str, object], sbatch: str | None) -> None:
-    if not isinstance(design, str | os.PathLike):
-        raise BadInput("a submitted job reads its design from a file, so save the dict as YAML and pass that path")
-    status = jobs.submit(request, [os.fspath(design)], options, sbatch)
-    # Status 1 also stands for a finished run in which some trial failed.
-    if status > 1 or request.path is None or not (request.path / RUN_FILE).exists():
-        raise RunFailed(f"the job ended with status {status}; its output above gives the cause")

@@ -1,5 +1,6 @@
 """The `compare` command, which makes a design from its arguments and runs it."""
 
+import dataclasses
 import os
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from factorbench.errors import read_option
 
 _PAIR_OPTIONS = ("--parameter-list", "-L")
 _MAX_BLOCKS = 1000
+_DEFAULT_DEADLINE_SECONDS = 300
 
 
 class WithPairs(TyperCommand):
@@ -28,6 +30,7 @@ class WithPairs(TyperCommand):
 
 
 def compare(
+    context: typer.Context,
     commands: Annotated[
         list[str],
         typer.Argument(metavar="COMMAND...", help="Shell commands, each in quotes. The first is the baseline."),
@@ -76,11 +79,12 @@ def compare(
     factorbench compare 'python train.py' --revision main --revision HEAD --fail-if slower
     factorbench compare 'python train.py --workers {n}' --parameter-list n 0,2,4
     """
+    from factorbench.conductor.options import RunOptions
     from factorbench.design import comparison, parse, values
     from factorbench.design.model import DEFAULT_MARGIN
 
     presentation = analysing.Presentation.of_options(as_json, markdown, fail_if)
-    schedule, platform = planning.checked_choices(schedule, platform, until)
+    options = RunOptions.read(context.params, as_flags=True)
     measure = read_option("--measure", measure, lambda text: values.word("measure", text, ("steps", "wall")))
     share = DEFAULT_MARGIN if margin is None else read_option("--margin", margin, values.margin)
     design = comparison.design(commands, revision or [], parameter_list or [], measure)
@@ -89,20 +93,14 @@ def compare(
         # An interval as wide as the margin would often fail to show that identical arms are equivalent.
         default_until = f"{50 * share:g}%" if presentation.fail_if == "not-equivalent" else "2%"
         design |= {"blocks": _MAX_BLOCKS, "until": until or default_until}
-        deadline = deadline or "5m"
+        options = dataclasses.replace(options, deadline=options.deadline or _DEFAULT_DEADLINE_SECONDS)
     else:
         design |= {"blocks": blocks, "until": until or "off"}
-    gpus = 0 if platform == "cpu" else _visible_gpus()
+    gpus = 0 if options.platform == "cpu" else _visible_gpus()
     if (count := devices or gpus) > 1 and "devices" not in design["factors"]:
         design["fixed"] = {"devices": count}
-    parse.from_values(design, "compare")
-
-    options = running.Options(
-        out, None, None, schedule, platform, smoke, deadline, launcher, sbatch, writable or [], protection
-    )
-    own_options = {"revision": revision, "parameter-list": parameter_list, "measure": measure, "margin": margin}
-    counts = {"devices": devices, "blocks": blocks, "until": until}
-    running.run_and_show(design, options, presentation, commands, {**own_options, **counts})
+    file = parse.from_values(design, "compare")
+    running.run_and_show(context, commands, file, options, presentation, resumes_after_deadline=False)
 
 
 def _visible_gpus() -> int:

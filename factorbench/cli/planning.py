@@ -9,7 +9,7 @@ import typer
 
 from factorbench.cli import output
 from factorbench.cli.output import Json
-from factorbench.errors import BadInput, RunFailed, read_option
+from factorbench.errors import BadInput, RunFailed
 
 if TYPE_CHECKING:
     from factorbench.design.plan import Entry, Plan
@@ -22,18 +22,6 @@ Until = Annotated[
 Schedule = Annotated[str | None, typer.Option(metavar="turns|solo", help="Replace the design's schedule.")]
 Platform = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="The default is cuda if the host has the GPUs.")]
 _BLOCKS_SHOWN = 3
-
-
-def checked_choices(schedule: str | None, platform: str | None, until: str | None) -> tuple[str | None, str | None]:
-    """Return `--schedule` and `--platform` in their standard spelling, and check `--until`."""
-    from factorbench.design import parse, values
-
-    if until is not None:
-        read_option("--until", until, values.until)
-    return (
-        None if schedule is None else read_option("--schedule", schedule, parse.schedule_of),
-        None if platform is None else read_option("--platform", platform, parse.platform_of),
-    )
 
 
 def _listed(levels: Mapping[str, str], shown: Callable[[str], str]) -> str:
@@ -65,13 +53,15 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show a design's cells, their order, and what cannot run here. Trains nothing."""
+    from factorbench.conductor.options import RunOptions
     from factorbench.design import parse, warnings
     from factorbench.design.plan import for_host
     from factorbench.hardware.host import this_host
     from factorbench.store.redaction import Redactor, holds_own_text
 
-    schedule, platform = checked_choices(schedule, platform, until)
-    run_plan = for_host(parse.read(design).overriding(blocks, schedule, until), platform, this_host())
+    given = {"blocks": blocks, "until": until, "schedule": schedule, "platform": platform}
+    options = RunOptions.read(given, as_flags=True)
+    run_plan = for_host(options.applied_to(parse.read(design)), options.platform, this_host())
     resolved, order = run_plan.design, list(run_plan.blocks())
     trials = sum(len(group.entries) for block in order for group in block)
     cautions = [*warnings.about(run_plan, os.environ), *warnings.about_size(run_plan)]

@@ -1,12 +1,10 @@
-"""The `run` command: it calls `factorbench.run`, and then writes the report and prints the result."""
+"""The `run` command, and what all commands that run a design share: options, the report and the printed result."""
 
 import contextlib
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -14,10 +12,12 @@ import typer
 
 from factorbench.cli import analysing, output, planning
 from factorbench.cli.output import Json
-from factorbench.errors import BadInput, DamagedRun, RunFailed, read_option
+from factorbench.errors import BadInput, DamagedRun, RunFailed
 
 if TYPE_CHECKING:
     from factorbench.analysis.findings import Findings
+    from factorbench.conductor.options import RunOptions
+    from factorbench.design.parse import DesignFile
     from factorbench.store.reader import Run
 
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. The same one again resumes.")]
@@ -41,6 +41,7 @@ Sbatch = Annotated[
 
 
 def run(
+    context: typer.Context,
     design: planning.DesignName,
     out: Out = None,
     blocks: planning.Blocks = None,
@@ -58,75 +59,46 @@ def run(
     fail_if: analysing.FailIf = None,
 ) -> None:
     """Run a design and write its report. Exits with 1 if a trial failed or was contradicted, or with no answer."""
+    from factorbench.conductor.options import RunOptions
+    from factorbench.design import parse
+
     presentation = analysing.Presentation.of_options(as_json, markdown, fail_if)
-    options = Options(
-        out, blocks, until, schedule, platform, smoke, deadline, launcher, sbatch, writable or [], protection
-    )
-    run_and_show(design, options, presentation, [design], {})
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options that `run` and `compare` share."""
-
-    out: Path | None
-    blocks: int | None
-    until: str | None
-    schedule: str | None
-    platform: str | None
-    smoke: bool
-    deadline: str | None
-    launcher: str
-    sbatch: str | None
-    writable: list[str]
-    protection: str | None
+    options = RunOptions.read(context.params, as_flags=True)
+    run_and_show(context, [design], parse.read(design), options, presentation)
 
 
 def run_and_show(
-    design: str | Mapping[str, Any],
-    options: Options,
+    context: typer.Context,
+    arguments: list[str],
+    file: "DesignFile",
+    options: "RunOptions",
     presentation: analysing.Presentation,
-    arguments: Sequence[str],
-    own_options: Mapping[str, object],
+    resumes_after_deadline: bool = True,
 ) -> NoReturn:
-    """Run a design, or a comparison's dict. `arguments` and `own_options` make a submitted job do the same."""
+    """Run a design, print its result and exit. A submitted job repeats the command of `context` with `arguments`."""
     from factorbench import experiment
-    from factorbench.conductor.cluster import jobs, slurm
-    from factorbench.design import parse
+    from factorbench.conductor.cluster.jobs import CommandLine
     from factorbench.store.writer import JOB_STATUS
 
-    # These are checked here first, so that an error names the flag and not the function's argument.
-    deadline = experiment.deadline_of(options.deadline, "--deadline")
-    launcher = read_option("--launcher", options.launcher, experiment.launcher_of)
-    protection = options.protection and read_option("--protection", options.protection, parse.protection_of)
-    writable = [read_option("--writable", path, parse.writable_path) for path in options.writable]
-    if options.sbatch is not None and launcher != "slurm":
-        raise BadInput("--sbatch goes with --launcher slurm")
-    if (smoke := options.smoke) and (presentation.fail_if or presentation.markdown):
+    if options.smoke and (presentation.fail_if or presentation.markdown):
         raise BadInput("--smoke compares nothing, so it goes with neither --fail-if nor --markdown")
-    schedule, platform = planning.checked_choices(options.schedule, options.platform, options.until)
     # The result's warnings already report any damage, so it is not reported twice.
     warnings.simplefilter("ignore", DamagedRun)
-    request = experiment.new_request(
-        design, options.out, options.blocks, options.until, schedule, platform, smoke, protection, writable
-    )
-    request.is_comparison = not isinstance(design, str)
+    flags = {
+        parameter.opts[0].removeprefix("--"): context.params[str(parameter.name)]
+        for parameter in context.command.params
+        if parameter.param_type_name == "option"
+    }
+    line = CommandLine(str(context.command.name), arguments, flags)
     try:
-        if launcher == "slurm" and not slurm.allocation(os.environ):
-            # The job prints the result itself, so only its exit status is needed here.
-            flags = {"blocks": options.blocks, "until": options.until, "deadline": options.deadline}
-            shown = {"json": presentation.as_json, "markdown": presentation.markdown, "fail-if": presentation.fail_if}
-            chosen = {"schedule": schedule, "protection": protection, "writable": writable}
-            with experiment.telling_how_to_resume(request):
-                raise typer.Exit(
-                    jobs.submit(request, arguments, {**flags, **shown, **chosen, **own_options}, options.sbatch)
-                )
-        finished = experiment.carry_out(request, deadline, launcher, options.sbatch)
-        passed = _show_smoke_test(finished, presentation.as_json) if smoke else _show_result(finished, presentation)
+        ended = experiment.carry_out(file, options, line, resumes_after_deadline)
+        if ended.job_status is not None:
+            raise typer.Exit(ended.job_status)
+        show = _show_smoke_test if options.smoke else _show_result
+        status = 0 if show(ended.load(), presentation) else 1
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
-    status = 0 if passed else 1
-    if launcher == "slurm" and options.out is not None:
+    if options.launcher == "slurm" and options.out is not None:
         with contextlib.suppress(OSError):
             (options.out / JOB_STATUS).write_text(f"{status}\n")
     raise typer.Exit(status)
@@ -179,7 +151,7 @@ def _gives_an_answer(finished: "Run", result: "Findings") -> bool:
     return False
 
 
-def _show_smoke_test(finished: "Run", as_json: bool) -> bool:
+def _show_smoke_test(finished: "Run", presentation: analysing.Presentation) -> bool:
     """Print each cell's outcome and the estimated duration. Return whether every cell ran."""
     from factorbench.store import folder
     from factorbench.store.reader import attempts_of, record_of
@@ -197,7 +169,7 @@ def _show_smoke_test(finished: "Run", as_json: bool) -> bool:
         for attempt in folder.counted(attempts_of(finished)).values()
         for trial in attempt.trials
     ]
-    if as_json:
+    if presentation.as_json:
         output.print_json(
             {
                 "run": str(finished.path),

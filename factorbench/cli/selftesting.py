@@ -1,6 +1,7 @@
 """The `selftest` command."""
 
 import math
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -21,14 +22,15 @@ def selftest(
     as_json: Json = False,
 ) -> None:
     """Try every path that this host can run, and leave an archive for a bug report. Exits with 1 if a check fails."""
-    from factorbench import experiment
+    from factorbench.conductor.options import RunOptions
     from factorbench.hardware.host import this_host
     from factorbench.selftest import checks, running
     from factorbench.selftest.archive import Result
 
-    ends_at, chosen = experiment.deadline_of(deadline, "--deadline") or math.inf, checks.in_order(only or ())
-    gpus = running.gpus_to_test(host := this_host(), planning.checked_choices(None, platform, None)[1])
-    archive = running.open_archive(host, gpus, out and out.expanduser(), chosen)
+    options = RunOptions.read({"out": out, "deadline": deadline, "platform": platform}, as_flags=True)
+    ends_at, chosen = time.monotonic() + (options.deadline or math.inf), checks.in_order(only or ())
+    gpus = running.gpus_to_test(host := this_host(), options.platform)
+    archive = running.open_archive(host, gpus, options.out, chosen)
     results, setup = archive.summary.results, archive.summary.setup
     unreached = Result(status="skipped", detail="the deadline came first; the same command goes on from here")
 

@@ -164,13 +164,16 @@ def advice(path: Path | None) -> str:
     return " No group has finished. The same command tries again." if path else ""
 
 
-def default_folder(plan: Plan, record: RunRecord, redactor: Redactor, only_if_interrupted: bool) -> Path:
-    """Return the folder of this design's latest run if that is unfinished, and otherwise a new folder."""
+def default_folder(plan: Plan, record: RunRecord, redactor: Redactor, after_deadline: bool) -> Path:
+    """Return the folder of this design's latest run if that is unfinished, and otherwise a new folder.
+
+    A run that its deadline ended counts as unfinished only with `after_deadline`.
+    """
     new = redactor.record(record)
-    return _latest_unfinished(plan.design, lambda old: not differences(old, new), redactor, only_if_interrupted)
+    return _latest_unfinished(plan.design, lambda old: not differences(old, new), redactor, after_deadline)
 
 
-def folder_for_job(unredacted: Design, redactor: Redactor, only_if_interrupted: bool) -> Path:
+def folder_for_job(unredacted: Design, redactor: Redactor, after_deadline: bool) -> Path:
     """Choose the folder from a login node, by the design alone. The job refuses it if anything else differs."""
     design = redactor.record(unredacted)
 
@@ -178,11 +181,11 @@ def folder_for_job(unredacted: Design, redactor: Redactor, only_if_interrupted: 
         same_settings = dict(_of_design(old.design)) == dict(_of_design(design))
         return same_settings and not own_files.differences(old.design, design, old.written_files)
 
-    return _latest_unfinished(design, is_alike, redactor, only_if_interrupted)
+    return _latest_unfinished(design, is_alike, redactor, after_deadline)
 
 
 def _latest_unfinished(
-    design: Design, is_alike: Callable[[RunRecord], bool], redactor: Redactor, only_if_interrupted: bool
+    design: Design, is_alike: Callable[[RunRecord], bool], redactor: Redactor, after_deadline: bool
 ) -> Path:
     *earlier, fresh = numbered_folders(RUNS, f"{design.name.replace(' ', '-')}-{design.platform}")
     for path in reversed(earlier):
@@ -192,7 +195,7 @@ def _latest_unfinished(
             continue
         if is_alike(old) and old.blocks == design.blocks and not secrets.have_changed(path, redactor.design_secrets):
             done = folder.counted(folder.read_attempts(path)[0])
-            return fresh if _keys(old) <= done.keys() or (only_if_interrupted and not old.interrupted) else path
+            return fresh if _keys(old) <= done.keys() or not (after_deadline or old.interrupted) else path
     return fresh
 
 

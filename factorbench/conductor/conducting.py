@@ -1,4 +1,4 @@
-"""Holds a run as the user asked for it, and carries it out from its plan to its last block."""
+"""Carries out one run on a host, from its plan to its last block."""
 
 import os
 import time
@@ -8,6 +8,7 @@ from pathlib import Path
 from factorbench.conductor import progress, waiting
 from factorbench.conductor.blocks import OpenPool, conduct
 from factorbench.conductor.measuring import private_files
+from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import device_locks, preflight, resume, smoke
 from factorbench.design import warnings
 from factorbench.design.parse import DesignFile
@@ -20,14 +21,13 @@ from factorbench.store.redaction import Redactor
 
 
 @dataclass
-class Request:
+class Conductor:
     file: DesignFile
-    platform: str | None
-    out: Path | None
-    smoke: bool
+    """The design, with the options applied to it."""
+    options: RunOptions
     assess: Assess
-    is_comparison: bool = False
-    """Whether `compare` asks. Without `out` it resumes only after an interrupt, and not after its deadline."""
+    resumes_after_deadline: bool
+    """Whether a run without `out` goes on with one that its deadline ended, and not only with an interrupted one."""
     path: Path | None = None
     """The run folder, once it is chosen."""
     blocks_done: int = 0
@@ -37,7 +37,7 @@ class Request:
 
     def measure(self, host: Host, deadline: float | None, open_pool: OpenPool | None = None) -> bool:
         """Run the blocks that are left. Return False if the `deadline`, on the monotonic clock, stopped them."""
-        full_plan = for_host(self.file, self.platform, host)
+        full_plan = for_host(self.file, self.options.platform, host)
         redactor, say = Redactor.of_design(full_plan.design, os.environ), progress.now_and_then()
         try:
             with waiting.until(deadline), waiting.shown_by(lambda line: say(redactor.text(line))):
@@ -47,27 +47,28 @@ class Request:
             return False
 
     def _measure(self, full_plan: Plan, redactor: Redactor, deadline: float | None, open_pool: OpenPool | None) -> bool:
-        plan = smoke.shortened(full_plan) if self.smoke else full_plan
+        out, is_smoke_test = self.options.out, self.options.smoke
+        plan = smoke.shortened(full_plan) if is_smoke_test else full_plan
         with device_locks.lock_planned_devices(plan) as about_shared_cores:
             cautions = [*warnings.about(full_plan, os.environ), *about_shared_cores]
             self._announce(plan, [*cautions, *warnings.about_size(full_plan)])
-            private_files.check(plan.design, self.out.parent if self.out else resume.RUNS)
+            private_files.check(plan.design, out.parent if out else resume.RUNS)
             software = preflight.check(plan, os.environ)
             if software.unusable:
-                full_plan = for_host(self.file, self.platform, replace(plan.host, unusable=software.unusable))
-                plan = smoke.shortened(full_plan) if self.smoke else full_plan
+                full_plan = for_host(self.file, self.options.platform, replace(plan.host, unusable=software.unusable))
+                plan = smoke.shortened(full_plan) if is_smoke_test else full_plan
             record = resume.new_record(plan, software, cautions)
             self._warn_of_secrets(len(redactor.design_secrets))
-            if self.smoke:
-                self.path = resume.numbered_folders(self.out or resume.RUNS, writer.SMOKE)[-1]
+            if is_smoke_test:
+                self.path = resume.numbered_folders(out or resume.RUNS, writer.SMOKE)[-1]
             else:
-                self.path = self.out or resume.default_folder(plan, record, redactor, self.is_comparison)
+                self.path = out or resume.default_folder(plan, record, redactor, self.resumes_after_deadline)
             progress.say(f"Running {plan.design.name} in {self.path}")
             begun = time.monotonic()
             finished = conduct(
                 plan, record, self.file.text, self.path, os.environ, deadline, open_pool, self._count, self.assess
             )
-        if self.smoke:
+        if is_smoke_test:
             smoke.record_estimate(full_plan, self.path, time.monotonic() - begun)
         return finished
 

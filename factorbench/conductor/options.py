@@ -1,0 +1,69 @@
+"""The options of a run. The command line and `factorbench.run` fill the same record, and it checks them."""
+
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from factorbench.design import parse, values
+from factorbench.design.parse import DesignFile
+from factorbench.errors import BadInput, read_option
+
+
+def _checked_until(text: str) -> str:
+    """Keep the text, since `off` parses to None, which would mean that the option was not given."""
+    values.until(text)
+    return text
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "blocks": values.whole,
+    "until": _checked_until,
+    "schedule": parse.schedule_of,
+    "platform": parse.platform_of,
+    "deadline": values.seconds,
+    "launcher": lambda text: values.word("launcher", text, ("local", "slurm")),
+    "sbatch": shlex.split,
+    "protection": parse.protection_of,
+}
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Each field has the name of its flag, and of the argument of `factorbench.run` that documents it."""
+
+    out: Path | None = None
+    blocks: int | None = None
+    until: str | None = None
+    schedule: str | None = None
+    platform: str | None = None
+    smoke: bool = False
+    deadline: float | None = None
+    """The seconds that the run may take."""
+    launcher: str = "local"
+    sbatch: list[str] | None = None
+    writable: tuple[str, ...] = ()
+    protection: str | None = None
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], as_flags: bool) -> "RunOptions":
+        """Check the options among a command's or a function's parameters. With `as_flags`, errors name `--flags`."""
+        dashes = "--" if as_flags else ""
+        parsed: dict[str, Any] = {
+            name: read_option(dashes + name, given[name], parser)
+            for name, parser in _PARSERS.items()
+            if given.get(name) is not None
+        }
+        if "sbatch" in parsed and parsed.get("launcher") != "slurm":
+            raise BadInput("--sbatch goes with --launcher slurm" if as_flags else '`sbatch` goes with launcher="slurm"')
+        out = None if given.get("out") is None else Path(given["out"]).expanduser()
+        paths = given.get("writable", ())
+        paths = [paths] if isinstance(paths, str | os.PathLike) else paths or ()
+        writable = tuple(read_option(f"{dashes}writable", path, parse.writable_path) for path in paths)
+        return cls(out, smoke=bool(given.get("smoke")), writable=writable, **parsed)
+
+    def applied_to(self, file: DesignFile) -> DesignFile:
+        """Return the design with the keys that these options replace."""
+        return file.overriding(self.blocks, self.schedule, self.until, self.protection, self.writable)
