@@ -4,7 +4,6 @@ It starts the node's ranks, and relays their connections to the conductor. It en
 """
 
 import contextlib
-import dataclasses
 import os
 import signal
 import socket
@@ -18,7 +17,7 @@ from pydantic import TypeAdapter
 from factorbench.conductor.cluster import wire
 from factorbench.conductor.launching import scratch
 from factorbench.conductor.launching.launcher import Launcher, Workloads
-from factorbench.conductor.launching.node_slot import CommandExit, LocalSlot, SlotRequest
+from factorbench.conductor.launching.node_slot import LocalSlot, SlotRequest
 from factorbench.conductor.launching.protections import Views
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import selection
@@ -27,6 +26,7 @@ from factorbench.protocol import SOCKET_NAME, Job
 
 # srun sets these for the agents. A user's command that inherited them would take them for its own rank and world size.
 _SRUN_VARIABLES = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_OF_A_NODE = ("name", "system", "cpu", "cores", "memory_bytes", "cpu_quota")
 _CONNECT_SECONDS = 20
 
 
@@ -44,9 +44,8 @@ class Agent:
         """Describe this host, with only the GPUs that the job may use."""
         inventory = self._host.inventory
         return {
-            "host": {name: getattr(self._host, name) for name in ("name", "system", "cpu", "cores", "memory_bytes")},
-            "cpu_quota": self._host.cpu_quota,
-            "gpus": [dataclasses.asdict(gpu) for gpu in selection.visible(inventory.gpus, os.environ)],
+            "host": {name: getattr(self._host, name) for name in _OF_A_NODE},
+            "gpus": selection.visible(inventory.gpus, os.environ),
             "links": list(inventory.links.items()),
             "driver": inventory.driver,
             "fault": inventory.fault,
@@ -87,15 +86,14 @@ class Agent:
             self._slots[number] = slot, stack.pop_all()
 
     def call_slot(self, number: int, method: str, *arguments: Any) -> object:
-        """Call a method of a slot, with its arguments and its result in the form that JSON can carry."""
+        """Call a method of a slot, with its arguments in the form that JSON can carry."""
         if method == "close":
             slot, stack = self._slots.pop(number)
             with stack:
-                return (report := slot.close()) and dataclasses.asdict(report)
+                return slot.close()
         if method == "start_rank":
             arguments = (Job(**arguments[0]), *arguments[1:])
-        answer = getattr(self._slots[number][0], method)(*arguments)
-        return dataclasses.asdict(answer) if isinstance(answer, CommandExit) else answer
+        return getattr(self._slots[number][0], method)(*arguments)
 
 
 def _connect(conductor: tuple[str, int], secret: str, slot: int | None) -> socket.socket:
@@ -103,7 +101,8 @@ def _connect(conductor: tuple[str, int], secret: str, slot: int | None) -> socke
     connection = socket.create_connection(conductor, timeout=_CONNECT_SECONDS)
     try:
         wire.authenticate(connection, secret, is_conductor=False)
-        wire.send(connection, slot)
+        with wire.messages(connection) as peer:
+            wire.send(peer, slot)
     except OSError:
         connection.close()
         raise
@@ -133,13 +132,14 @@ def main() -> None:
     with _find_conductor(hosts, int(port), secret) as connection:
         agent = Agent(connection.getpeername(), secret)
         try:
-            with contextlib.suppress(ConnectionError):
+            # The run has ended, or the conductor is lost, when the connection fails.
+            with contextlib.suppress(OSError), wire.messages(connection) as conductor:
                 while True:
-                    method, *arguments = wire.receive(connection)
+                    method, *arguments = wire.receive(conductor)
                     try:
-                        wire.send(connection, [None, getattr(agent, method)(*arguments)])
+                        wire.send(conductor, [None, getattr(agent, method)(*arguments)])
                     except (OSError, BadInput, RunFailed) as error:
-                        wire.send(connection, [f"{socket.gethostname()}: {error}", None])
+                        wire.send(conductor, [f"{socket.gethostname()}: {error}", None])
         finally:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)

@@ -9,27 +9,32 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter
 
 from factorbench.conductor.cluster import wire
 from factorbench.conductor.launching import failure, scratch
 from factorbench.conductor.launching.launcher import Workloads
-from factorbench.conductor.launching.node_slot import CommandExit, NodeSlot, SlotRequest, Values
-from factorbench.conductor.launching.views import ViewReport
+from factorbench.conductor.launching.node_slot import NodeSlot, SlotRequest
 from factorbench.errors import RunFailed
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu, Inventory
-from factorbench.protocol import SOCKET_NAME, Job
+from factorbench.protocol import SOCKET_NAME
 
 _START_SECONDS = 600
 _ANSWER_SECONDS = 300
 _EXIT_SECONDS = 40
 # The conductor listens on every interface, because it cannot know over which one the other nodes reach it.
 _LISTEN_ADDRESS = ""
+_RESULTS = {
+    name: TypeAdapter(get_type_hints(method)["return"])
+    for name, method in vars(NodeSlot).items()
+    if not name.startswith("_")
+}
+"""For each method of a slot, what turns its result from JSON back into the type that `NodeSlot` declares."""
 
 
 class _AgentLink:
@@ -39,7 +44,7 @@ class _AgentLink:
         self.connection = connection
         self.name = connection.getpeername()[0]
         self.usable = True
-        connection.settimeout(_ANSWER_SECONDS)
+        self.timeout_seconds: float = _ANSWER_SECONDS
 
     def ask(self, method: str, *arguments: object) -> Any:
         """Call a method of the agent, and return its result.
@@ -51,8 +56,9 @@ class _AgentLink:
         try:
             if not usable:
                 raise ConnectionError("its channel is closed")
-            wire.send(self.connection, [method, *arguments])
-            agent_error, answer = wire.receive(self.connection)
+            with wire.messages(self.connection, self.timeout_seconds) as agent:
+                wire.send(agent, [method, *arguments])
+                agent_error, answer = wire.receive(agent)
         except OSError as error:
             raise RunFailed(f"the agent on {self.name} is lost ({error}). The same command resumes.") from error
         self.usable = True
@@ -73,39 +79,9 @@ class _RemoteSlot:
     def __init__(self, link: _AgentLink, number: int) -> None:
         self._link, self._number = link, number
 
-    def _ask(self, method: str, *arguments: object) -> Any:
-        return self._link.ask("call_slot", self._number, method, *arguments)
-
-    def address(self) -> str:
-        return str(self._ask("address"))
-
-    def start_rank(self, job: Job, log: str) -> None:
-        self._ask("start_rank", dataclasses.asdict(job), log)
-
-    def start_command(
-        self, arguments: list[str], folder: str, cores: list[int], variables: dict[str, str], steps: bool, log: str
-    ) -> None:
-        self._ask("start_command", arguments, folder, cores, variables, steps, log)
-
-    def statuses(self) -> list[int | None]:
-        return list(self._ask("statuses"))
-
-    def ending(self) -> CommandExit | None:
-        return CommandExit(**fields) if (fields := self._ask("ending")) else None
-
-    def kernel_killed(self) -> bool:
-        return bool(self._ask("kernel_killed"))
-
-    def read(self, gauges: bool) -> tuple[Values, Values]:
-        counted, gauged = self._ask("read", gauges)
-        return counted, gauged
-
-    def must_end(self) -> bool:
-        return bool(self._ask("must_end"))
-
-    def close(self) -> ViewReport | None:
-        report = self._link.ask_to_clean_up("call_slot", self._number, "close")
-        return TypeAdapter(ViewReport).validate_python(report) if report else None
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        ask = self._link.ask_to_clean_up if method == "close" else self._link.ask
+        return lambda *arguments: _RESULTS[method].validate_python(ask("call_slot", self._number, method, *arguments))
 
 
 class AgentPool:
@@ -122,7 +98,9 @@ class AgentPool:
     def admit(self, connection: socket.socket) -> None:
         """Authenticate a new connection. Keep it if it is an agent's, and relay it to its arm if it is a rank's."""
         wire.authenticate(connection, self._secret, is_conductor=True)
-        if (slot := wire.receive(connection)) is None:
+        with wire.messages(connection) as peer:
+            slot = wire.receive(peer)
+        if slot is None:
             return self._arrived.put(connection)
         with socket.socket(socket.AF_UNIX) as arm:
             if (control := self._control_folders.get(slot)) is None:
@@ -157,7 +135,7 @@ class AgentPool:
     def for_run(self, workloads: Workloads, timeout_seconds: float) -> "AgentPool":
         """Prepare the agents for a run, and return this pool."""
         for link in self._links:
-            link.connection.settimeout(timeout_seconds + _ANSWER_SECONDS)
+            link.timeout_seconds = timeout_seconds + _ANSWER_SECONDS
             link.ask("begin_run", self.host.interpreters, dict(workloads), timeout_seconds)
         return self
 
@@ -168,7 +146,7 @@ class AgentPool:
 
     def slot(self, node: int, request: SlotRequest, control: Path) -> NodeSlot:
         self._control_folders[number := next(self._slot_numbers)] = control
-        self._links[node].ask("open_slot", number, dataclasses.asdict(request))
+        self._links[node].ask("open_slot", number, request)
         return _RemoteSlot(self._links[node], number)
 
     def close(self) -> None:
@@ -186,7 +164,7 @@ def _described_host(description: Mapping[str, Any], conductor_host: Host) -> Hos
     links = {tuple(pair): link for pair, link in description["links"]}
     inventory = Inventory(gpus, links, description["driver"], description["fault"])
     fields = description["host"] | {"cores": tuple(map(tuple, description["host"]["cores"]))}
-    return dataclasses.replace(conductor_host, **fields, cpu_quota=description["cpu_quota"], inventory=inventory)
+    return dataclasses.replace(conductor_host, **fields, inventory=inventory)
 
 
 @contextlib.contextmanager

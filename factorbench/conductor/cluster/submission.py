@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from factorbench.conductor import progress
 from factorbench.conductor.cluster import slurm
 from factorbench.conductor.preparing import resume
 from factorbench.design.model import Design
@@ -94,10 +95,8 @@ def submit(design: Design, arguments: Sequence[str], sbatch_options: Sequence[st
     while True:
         (path / JOB_STATUS).unlink(missing_ok=True)
         job = slurm.call("sbatch", *options, stdin=script).split()[-1].partition(";")[0]
-        print(
-            f"Submitted job {job}. Ctrl-C cancels it; if this shell is lost, it goes on and writes to {logs[1]}",
-            file=sys.stderr,
-            flush=True,
+        progress.say(
+            f"Submitted job {job}. Ctrl-C cancels it; if this shell is lost, it goes on and writes to {logs[1]}"
         )
         try:
             state, status = _follow(job, shown_bytes)
@@ -106,7 +105,7 @@ def submit(design: Design, arguments: Sequence[str], sbatch_options: Sequence[st
             raise
         if state not in _STATES_TO_RESUBMIT:
             break
-        print(f"Job {job} ended as {state}, so another resumes the run.", file=sys.stderr, flush=True)
+        progress.say(f"Job {job} ended as {state}, so another resumes the run.")
     if state == "OUT_OF_MEMORY" and (path / JOB_STATUS).exists():
         # Slurm reports this state if any process of the job was killed for memory, even if the run went on without it.
         return int((path / JOB_STATUS).read_text())
@@ -140,6 +139,6 @@ def _follow(job: str, shown_bytes: dict[Path, int]) -> tuple[str, int]:
             return str(state), int(fields.get("ExitCode", "1").partition(":")[0])
         if state == "PENDING" and fields.get("Reason") not in (waiting_for, "None"):
             waiting_for = fields.get("Reason")
-            print(f"Job {job} waits in the queue ({waiting_for}).", file=sys.stderr, flush=True)
+            progress.say(f"Job {job} waits in the queue ({waiting_for}).")
         pause_seconds = min(_MAX_PAUSE_SECONDS, 1.1 * pause_seconds)
         time.sleep(pause_seconds)

@@ -1,24 +1,43 @@
 """The TCP connections between the conductor and its agents.
 
 Both ends first prove that they know the run's secret, which itself never crosses the network. After that they exchange
-JSON, unencrypted. Only the authentication comes from `multiprocessing.connection`: its `recv` would unpickle what it
-reads, and its `Listener` waits without a limit for a peer that says nothing.
+JSON, unencrypted. The authentication and the framing come from `multiprocessing.connection`. Its `recv` is never used,
+since it unpickles what it reads, nor is its `Listener`, which waits without a limit for a peer that says nothing.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 SECRET_VARIABLE = "FACTORBENCH_RUN_SECRET"
 _HANDSHAKE_SECONDS = 10
-_LENGTH_BYTES = 4
+_MAX_MESSAGE_BYTES = 1 << 30
+
+
+@contextlib.contextmanager
+def messages(connection: socket.socket, timeout_seconds: float | None = None) -> Iterator[Connection]:
+    """Yield a peer for `send` and `receive`, which raise `OSError` once the time is up. The socket stays open."""
+    # A Connection needs a blocking socket and has no time-out, so a timer ends an exchange that takes too long.
+    connection.settimeout(None)
+    timer = threading.Timer(timeout_seconds or threading.TIMEOUT_MAX, _shut_down, [connection])
+    timer.daemon = True
+    timer.start()
+    try:
+        with Connection(os.dup(connection.fileno())) as peer:
+            yield peer
+    except EOFError as error:
+        or_late = f", or did not answer within {timeout_seconds:g} s" if timeout_seconds else ""
+        raise ConnectionError(f"the other side hung up{or_late}") from error
+    finally:
+        timer.cancel()
 
 
 def authenticate(connection: socket.socket, secret: str, is_conductor: bool) -> None:
@@ -29,13 +48,8 @@ def authenticate(connection: socket.socket, secret: str, is_conductor: bool) -> 
     # With one key for both directions, a false conductor could have one agent answer another agent's challenge.
     agent_key, conductor_key = f"agent {secret}".encode(), f"conductor {secret}".encode()
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # A Connection needs a blocking socket and has no time-out, so a timer ends a handshake that takes too long.
-    connection.settimeout(None)
-    timer = threading.Timer(_HANDSHAKE_SECONDS, _shut_down, [connection])
-    timer.daemon = True
-    timer.start()
     try:
-        with Connection(os.dup(connection.fileno())) as peer:
+        with messages(connection, _HANDSHAKE_SECONDS) as peer:
             if is_conductor:
                 deliver_challenge(peer, agent_key)
                 answer_challenge(peer, conductor_key)
@@ -44,31 +58,15 @@ def authenticate(connection: socket.socket, secret: str, is_conductor: bool) -> 
                 deliver_challenge(peer, conductor_key)
     except (AuthenticationError, AssertionError) as error:  # Python 3.11 asserts that a challenge is well formed.
         raise PermissionError("the two sides do not share this run's secret") from error
-    except EOFError as error:
-        raise ConnectionError(f"the other side hung up, or did not answer within {_HANDSHAKE_SECONDS} s") from error
-    finally:
-        timer.cancel()
 
 
-def send(connection: socket.socket, value: object) -> None:
-    """Send a value as JSON, preceded by its length."""
-    data = json.dumps(value).encode()
-    connection.sendall(len(data).to_bytes(_LENGTH_BYTES) + data)
+def send(peer: Connection, value: object) -> None:
+    """Send a value as JSON, in which a dataclass becomes a dict."""
+    peer.send_bytes(json.dumps(value, default=dataclasses.asdict).encode())
 
 
-def receive(connection: socket.socket) -> Any:
-    """Return the next value that the peer sends. The socket's own time-out applies."""
-    size_bytes = int.from_bytes(_receive_exactly(connection, _LENGTH_BYTES))
-    return json.loads(_receive_exactly(connection, size_bytes))
-
-
-def _receive_exactly(connection: socket.socket, size_bytes: int) -> bytes:
-    data = b""
-    while len(data) < size_bytes:
-        if not (more := connection.recv(size_bytes - len(data))):
-            raise ConnectionError("the other side hung up")
-        data += more
-    return data
+def receive(peer: Connection) -> Any:
+    return json.loads(peer.recv_bytes(_MAX_MESSAGE_BYTES))
 
 
 def relay(one: socket.socket, other: socket.socket) -> None:

@@ -139,8 +139,25 @@ def test_the_handshake_passes_with_the_runs_secret(connected):
     waiting = pool.submit(wire.authenticate, conductor, "right", is_conductor=True)
     wire.authenticate(agent, "right", is_conductor=False)
     waiting.result()
-    wire.send(agent, ["ready", 1])
-    assert wire.receive(conductor) == ["ready", 1]
+    with wire.messages(agent) as sender, wire.messages(conductor) as receiver:
+        wire.send(sender, ["ready", 1])
+        assert wire.receive(receiver) == ["ready", 1]
+
+
+@pytest.mark.parametrize(
+    ("sent", "timeout_seconds"),
+    [(b"", 0.05), (b"\0\0\0\5he", 0.05), (b"\x7f\xff\xff\xff", 3600)],
+    ids=["nothing", "half a message", "too long a message"],
+)
+def test_the_wait_for_an_answer_that_cannot_arrive_ends(connected, sent, timeout_seconds):
+    agent, conductor, pool = connected
+
+    def receive():
+        with wire.messages(conductor, timeout_seconds) as peer:
+            return wire.receive(peer)
+
+    agent.sendall(sent)
+    assert isinstance(pool.submit(receive).exception(timeout=120), OSError)
 
 
 def test_a_peer_with_another_secret_is_refused(connected):
