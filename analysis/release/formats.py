@@ -48,6 +48,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def checksums(top: Path) -> dict[str, str]:
+    """Return the checksum of each file in a folder and its subfolders, by its path from that folder."""
+    return {path.relative_to(top).as_posix(): sha256(path) for path in sorted(top.rglob("*")) if path.is_file()}
+
+
 def required_columns(release_format: int, name: str, table: pd.DataFrame, runs: Iterable[Run]) -> list[str]:
     """Return the columns of today's `table` that a release of this format must have."""
     required = {
@@ -71,3 +76,9 @@ def scripts(record: RunRecord) -> Iterator[tuple[str, str, str]]:
             # A command that compares old/train.py with new/train.py has two scripts of one name.
             prefix = f"{number}.{position + 1}" if names.count(names[position]) > 1 else str(number)
             yield f"{prefix}-{names[position]}", file, digest
+
+
+def scripts_left_out(root: Path, run_name: str, record: RunRecord) -> list[str]:
+    """Return the paths at which the release in `root` lacks a script that this run records."""
+    paths = (f"workloads/{run_name}/{name}" for name, _, _ in scripts(record))
+    return [path for path in paths if not (root / path).is_file()]

@@ -2,12 +2,11 @@
 
 import csv
 import io
-import itertools
 import math
 import os
+import re
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import pandas as pd
 import yaml
 
 from factorbench.analysis.estimating.effects import METHOD_VERSION
-from factorbench.analysis.release import formats, tidy, verify_run
+from factorbench.analysis.release import formats, tidy, verify_format_1, verify_run
 from factorbench.analysis.release.formats import CITATION, PACKAGE, README, RELEASE_FORMAT, SUMS, TABLE_NAMES, sha256
 from factorbench.analysis.release.statements import Statements
 from factorbench.analysis.report import exports
@@ -36,14 +35,14 @@ def faults(root: Path) -> list[str]:
     if not (root / SUMS).is_file():
         raise BadInput(f"{root}: not a release: no {SUMS}")
     files = _files_in(root)
-    if wrong_sums := _checked(SUMS, lambda: _checksum_faults(root, files)):
+    if wrong_sums := _checked(SUMS, _checksum_faults(root, files)):
         return wrong_sums
     if missing := [f"{name}: missing" for name in _TOP_FILES if name not in files]:
         return missing
     try:
         package = json_text.loads(json_text.read_bytes(root / PACKAGE))
-        release_format = package["factorbench"]["format"]
-        method = package["factorbench"]["method"] if release_format > 1 else 1
+        verify_format_1.add_method(package)
+        release_format, method = package["factorbench"]["format"], package["factorbench"]["method"]
         is_newer = release_format > RELEASE_FORMAT or method > METHOD_VERSION
     except _DAMAGE as error:
         return [f"{PACKAGE}: {_unreadable(error)}"]
@@ -60,11 +59,11 @@ def _files_in(root: Path) -> set[str]:
     return {path.relative_to(root).as_posix() for path in paths if path.is_symlink() or not path.is_dir()}
 
 
-def _checked(place: str, check: Callable[[], Iterator[str]]) -> list[str]:
-    """Return a check's faults. If it cannot go on, that is one more, and `place` names where."""
+def _checked(place: str, check: Iterator[str]) -> list[str]:
+    """Return the faults that a generator yields. If it cannot go on, that is one more, and `place` names where."""
     problems: list[str] = []
     try:
-        problems.extend(check())
+        problems.extend(check)
     except (*_DAMAGE, csv.Error, yaml.YAMLError) as error:
         problems.append(f"{place}: {_unreadable(error)}")
     return problems
@@ -88,18 +87,24 @@ def _checksum_faults(root: Path, files: set[str]) -> Iterator[str]:
 
 def _content_faults(root: Path, files: set[str], package: Any, release_format: int, method: int) -> list[str]:
     runs: dict[str, Run] = {}
-    if problems := _checked("tables/counts.csv", lambda: _open_runs(root, runs)):
+    if problems := _checked("tables/counts.csv", _open_runs(root, runs)):
         return problems
     for name in sorted(files - {SUMS, *_TOP_FILES}):
         top, _, rest = name.partition("/")
         if top not in ("runs", "workloads") or rest.partition("/")[0] not in runs or "/" not in rest:
             problems.append(f"{name}: no part of the release, since it belongs to no run in tables/counts.csv")
-    for name in runs:
-        problems += _checked(f"runs/{name}", partial(verify_run.faults, root, name, runs[name], release_format))
-    problems += _checked("tables", lambda: _faults_of_all_tables(root, runs, release_format, method))
-    return problems + _checked(
-        "runs", lambda: _statement_faults(Statements.of(root, runs, release_format, method), package)
-    )
+    copy_faults = verify_format_1.copy_faults if release_format == 1 else verify_run.copy_faults
+    for name, run in runs.items():
+        for check in (verify_run.faults, copy_faults):
+            problems += _checked(f"runs/{name}", check(root, name, run))
+    statements = Statements(root, runs, release_format, method)
+    return [
+        *problems,
+        *_checked("tables", _faults_of_all_tables(statements)),
+        *_checked(README, _readme_faults(statements)),
+        *_checked(PACKAGE, _package_faults(statements, package)),
+        *_checked(CITATION, _citation_faults(statements)),
+    ]
 
 
 def _open_runs(root: Path, runs: dict[str, Run]) -> Iterator[str]:
@@ -120,21 +125,18 @@ def _open_runs(root: Path, runs: dict[str, Run]) -> Iterator[str]:
 
 
 def _columns(text: str) -> Columns:
-    """Parse a table, without the apostrophes that guard against formulas.
-
-    Format 1 did not quote a carriage return, so that is hidden from the parser and never ends a row.
-    """
+    """Parse a table, without the apostrophes that guard against formulas."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    header, *rows = csv.reader(io.StringIO(text.replace("\r", "\u240d"), newline=""))
+    header, *rows = csv.reader(io.StringIO(verify_format_1.hide_carriage_returns(text), newline=""))
     if len(set(header)) < len(header) or any(len(row) != len(header) for row in rows):
         raise ValueError("its rows do not match its header")
     return {name: [row[position].removeprefix("'") for row in rows] for position, name in enumerate(header)}
 
 
-def _faults_of_all_tables(root: Path, runs: Mapping[str, Run], release_format: int, method: int) -> Iterator[str]:
-    for name, table in tidy.tables(runs, method).items():
-        required = formats.required_columns(release_format, name, table, runs.values())
-        yield from _checked(f"tables/{name}.csv", partial(_table_faults, root, f"tables/{name}.csv", table, required))
+def _faults_of_all_tables(statements: Statements) -> Iterator[str]:
+    for name, table in tidy.tables(statements.runs, statements.method).items():
+        required = formats.required_columns(statements.release_format, name, table, statements.runs.values())
+        yield from _checked(f"tables/{name}.csv", _table_faults(statements.root, f"tables/{name}.csv", table, required))
 
 
 def _table_faults(root: Path, file: str, table: pd.DataFrame, required: list[str]) -> Iterator[str]:
@@ -162,18 +164,19 @@ def _nearly_equal(cell: str, expected: str) -> bool:
         return False
 
 
-def _statement_faults(statements: Statements, package: Any) -> Iterator[str]:
-    yield from _checked(README, lambda: _readme_faults(statements))
-    yield from _checked(PACKAGE, lambda: _package_faults(statements, package))
-    yield from _checked(CITATION, lambda: _citation_faults(statements))
-
-
 def _readme_faults(statements: Statements) -> Iterator[str]:
-    stated = (statements.root / README).read_bytes().decode().split("\n")
-    for number, (line, expected) in enumerate(itertools.zip_longest(stated, statements.readme().split("\n")), 1):
-        if line != expected:
-            yield f"{README}:{number}: says {line or ''!r}, but the raw data give {expected or ''!r}"
-            return
+    """Check the claim about NVLink in the first line, and the platform and counts that follow each run's name."""
+    text = (statements.root / README).read_bytes().decode()
+    if (first_line := text.partition("\n")[0]) != statements.first_line:
+        yield f"{README}:1: says {first_line!r}, but the raw data give {statements.first_line!r}"
+    for name, run in statements.runs.items():
+        about_run = text.partition(f"`runs/{name}`")[2].partition("\n")[0]
+        platform = run.design.platform.upper()
+        if re.findall(r"\b(?:CPU|CUDA)\b", about_run)[:1] != [platform]:
+            yield f"{README}: does not give {platform} as the platform of `runs/{name}`, though the raw data do"
+        for kind, count in tidy.counts(run).items():
+            for stated in set(re.findall(rf"(\d+) {kind}\b", about_run)) - {str(count)}:
+                yield f"{README}: says that `runs/{name}` has {stated} {kind} trials, but the raw data give {count}"
 
 
 def _package_faults(statements: Statements, package: Any) -> Iterator[str]:

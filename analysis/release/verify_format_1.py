@@ -1,4 +1,4 @@
-"""Checks the design and the scripts of a release of format 1, whose records hold no checksums of the copies."""
+"""All that `verify` does only for a release of format 1, whose records hold no checksums of the copies."""
 
 import contextlib
 import hashlib
@@ -7,12 +7,15 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from factorbench.analysis.release import formats
 from factorbench.design import factors, parse_workloads, source, values
 from factorbench.design.model import Design, Workload
 from factorbench.design.parse_workloads import COMMAND
 from factorbench.design.source import Node
 from factorbench.errors import BadInput
+from factorbench.store import folder
 from factorbench.store.reader import Run
 from factorbench.store.records import DESIGN_FILE, RUN_FILE
 
@@ -29,7 +32,31 @@ _SETTINGS: dict[str, Callable[[str], object]] = {
 """The keys of a design that neither an option of `run` nor the host can override."""
 
 
-def is_recorded_script(name: str, content: bytes, design: Design) -> bool:
+def add_method(package: Any) -> None:
+    """State the version of the estimators in a data package of format 1, which knew only the first."""
+    if package["factorbench"]["format"] == 1:
+        package["factorbench"]["method"] = 1
+
+
+def hide_carriage_returns(table_text: str) -> str:
+    """Keep a carriage return in a cell from ending its row, since format 1 did not quote such a cell."""
+    return table_text.replace("\r", "\u240d")
+
+
+def copy_faults(root: Path, name: str, run: Run) -> Iterator[str]:
+    """Compare the run's design, files and scripts with its record, as far as that allows."""
+    yield from (f"runs/{name}/{fault}" for fault in _design_faults(run))
+    # This format copied whatever lay in a committed group, and kept no list of it.
+    groups = tuple(f"groups/{group.name}/" for group in folder.committed(run.path))
+    for file in formats.checksums(run.path):
+        if file not in (RUN_FILE, DESIGN_FILE) and not file.startswith(groups):
+            yield f"runs/{name}/{file}: no part of a run"
+    for file in formats.checksums(scripts := root / "workloads" / name):
+        if not _is_recorded_script(file, (scripts / file).read_bytes(), run.design):
+            yield f"workloads/{name}/{file}: is no script whose checksum {RUN_FILE} records"
+
+
+def _is_recorded_script(name: str, content: bytes, design: Design) -> bool:
     """Return whether a released script is one that the design records.
 
     Format 1 records the original's checksum, though anonymizing rewrote the copy's names and line ends.
@@ -46,7 +73,7 @@ def is_recorded_script(name: str, content: bytes, design: Design) -> bool:
     )
 
 
-def design_faults(run: Run) -> Iterator[str]:
+def _design_faults(run: Run) -> Iterator[str]:
     """Compare what the design states with what the record resolved it to.
 
     The design is not parsed as `run` would parse it: that needs its author's files, and a later version has other

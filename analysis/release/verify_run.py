@@ -3,24 +3,20 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from factorbench.analysis.release import formats, verify_format_1
-from factorbench.analysis.release.formats import RUN_FILES_KEY, sha256
-from factorbench.store import evidence, folder
+from factorbench.analysis.release import formats
+from factorbench.analysis.release.formats import README, RUN_FILES_KEY
+from factorbench.store import evidence
 from factorbench.store.reader import Run, attempts_of, damage_of, record_of
-from factorbench.store.records import DESIGN_FILE, RUN_FILE
+from factorbench.store.records import RUN_FILE
 
 
-def faults(root: Path, name: str, run: Run, release_format: int) -> Iterator[str]:
-    scripts = root / "workloads" / name
-    # From format 2 on, the record holds the checksum of the design.
-    in_design = verify_format_1.design_faults(run) if release_format == 1 else ()
-    in_run = itertools.chain(damage_of(run), _trial_faults(run, scripts), in_design, _file_faults(run, release_format))
-    yield from (f"runs/{name}/{fault}" for fault in in_run)
-    in_scripts = _script_faults(scripts, run, release_format)
-    yield from (f"workloads/{name}/{fault}" for fault in in_scripts)
+def faults(root: Path, name: str, run: Run) -> Iterator[str]:
+    """Check that the run's groups are whole, and that each trial follows from its turns and its logs."""
+    for fault in itertools.chain(damage_of(run), _trial_faults(run, root / "workloads" / name)):
+        yield f"runs/{name}/{fault}"
 
 
 def _trial_faults(run: Run, scripts: Path) -> Iterator[str]:
@@ -45,35 +41,24 @@ def _trial_faults(run: Run, scripts: Path) -> Iterator[str]:
                     yield f"{place} records {name} as {recorded}, but its logs give {derived.status}"
 
 
-def _files_under(top: Path) -> list[str]:
-    return sorted(path.relative_to(top).as_posix() for path in top.rglob("*") if path.is_file())
+def copy_faults(root: Path, name: str, run: Run) -> Iterator[str]:
+    """Compare the run's design, logs and scripts with the checksums in its record."""
+    recorded_files = json.loads((run.path / RUN_FILE).read_bytes())[RUN_FILES_KEY]
+    files = {file: digest for file, digest in formats.checksums(run.path).items() if file != RUN_FILE}
+    for file in sorted(recorded_files.keys() - files.keys()):
+        yield f"runs/{name}/{file}: missing, though {RUN_FILE} lists it"
+    yield from _checksum_faults(f"runs/{name}", files, recorded_files)
+
+    recorded_scripts = {script: digest for script, _, digest in formats.scripts(record_of(run))}
+    yield from _checksum_faults(f"workloads/{name}", formats.checksums(root / "workloads" / name), recorded_scripts)
+    for path in formats.scripts_left_out(root, name, record_of(run)):
+        if f"`{path}`" not in (root / README).read_text("utf-8", "replace"):
+            yield f"{path}: missing, though {README} does not name it as left out"
 
 
-def _file_faults(run: Run, release_format: int) -> Iterator[str]:
-    present = [name for name in _files_under(run.path) if name != RUN_FILE]
-    if release_format == 1:
-        # This format copied whatever lay in a committed group, and kept no list of it.
-        groups = tuple(f"groups/{group.name}/" for group in folder.committed(run.path))
-        yield from (
-            f"{name}: no part of a run" for name in present if name != DESIGN_FILE and not name.startswith(groups)
-        )
-        return
-    recorded: dict[str, str] = json.loads((run.path / RUN_FILE).read_bytes())[RUN_FILES_KEY]
-    yield from (f"{name}: missing, though {RUN_FILE} lists it" for name in sorted(recorded.keys() - set(present)))
-    for name in present:
-        if name not in recorded:
-            yield f"{name}: no part of the run, since {RUN_FILE} does not list it"
-        elif sha256(run.path / name) != recorded[name]:
-            yield f"{name}: does not match its checksum in {RUN_FILE}"
-
-
-def _script_faults(scripts: Path, run: Run, release_format: int) -> Iterator[str]:
-    digests = {name: digest for name, _, digest in formats.scripts(record_of(run))}
-    for name in _files_under(scripts):
-        if release_format == 1:
-            if not verify_format_1.is_recorded_script(name, (scripts / name).read_bytes(), run.design):
-                yield f"{name}: is no script whose checksum {RUN_FILE} records"
-        elif name not in digests:
-            yield f"{name}: is no script that {RUN_FILE} records"
-        elif sha256(scripts / name) != digests[name]:
-            yield f"{name}: does not match its checksum in {RUN_FILE}"
+def _checksum_faults(place: str, present: Mapping[str, str], recorded: Mapping[str, str]) -> Iterator[str]:
+    for file, digest in present.items():
+        if file not in recorded:
+            yield f"{place}/{file}: no part of the run, since {RUN_FILE} does not list it"
+        elif digest != recorded[file]:
+            yield f"{place}/{file}: does not match its checksum in {RUN_FILE}"

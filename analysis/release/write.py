@@ -54,10 +54,8 @@ def write(paths: Sequence[Path], out: Path, anonymize: bool, authors: Sequence[s
             first_line = _describe(root, runs, authors)
             derived = [path for path in (*root.glob("*"), *root.glob("tables/*")) if path.is_file()]
             _refuse_secrets(Redactor(os.environ), {path: out / path.relative_to(root) for path in derived})
-            files = sorted(path for path in root.rglob("*") if path.is_file())
-            (root / SUMS).write_text(
-                "".join(f"{sha256(path)}  {path.relative_to(root).as_posix()}\n" for path in files), "utf-8"
-            )
+            sums = "".join(f"{digest}  {file}\n" for file, digest in formats.checksums(root).items())
+            (root / SUMS).write_text(sums, "utf-8")
             root.replace(out.absolute())
     except OSError as error:
         raise BadInput(f"{error.filename or out}: {error.strerror}") from error
@@ -120,8 +118,7 @@ class _RunCopy:
             for path in sorted(filter(Path.is_file, group.rglob("*"))):
                 self._copy_from_group(group, path, run_target / path.relative_to(run))
         record = self._record(run / RUN_FILE)
-        copies = sorted(filter(Path.is_file, run_target.rglob("*")))
-        record[RUN_FILES_KEY] = {path.relative_to(run_target).as_posix(): sha256(path) for path in copies}
+        record[RUN_FILES_KEY] = formats.checksums(run_target)
         self._write(run / RUN_FILE, run_target / RUN_FILE, json.dumps(record, indent=1) + "\n")
         if changed := list(dict.fromkeys(self._redacted)):
             others = f" and {len(changed) - 3} more files" if len(changed) > 3 else ""
@@ -192,7 +189,7 @@ class _RunCopy:
 
 def _describe(root: Path, runs: Mapping[str, Run], authors: Sequence[str]) -> str:
     """Write the tables, the README, the data package and the citation, and return the README's first line."""
-    statements = Statements.of(root, runs, RELEASE_FORMAT, METHOD_VERSION)
+    statements = Statements(root, runs, RELEASE_FORMAT, METHOD_VERSION)
     fields = {}
     (root / "tables").mkdir()
     for name, table in tidy.tables(runs, statements.method).items():

@@ -66,6 +66,7 @@ def test_a_file_whose_line_is_cut_from_the_sums_fails(release):
     [
         ("README.md", "no NVLink measurement", "NVLink measurements: 40 trials"),
         ("README.md", "Measured on the CPU", "Measured on CUDA"),
+        ("README.md", "0 excluded|2 excluded", "1 excluded"),
         ("datapackage.json", '"nvlink_trials": 0', '"nvlink_trials": 40'),
         ("datapackage.json", '"name": "high"', '"name": "upper"'),
         ("datapackage.json", '"type": "string"', '"type": "number"'),
@@ -82,6 +83,12 @@ def test_a_false_statement_or_an_edited_script_or_design_fails(release, pattern,
     text = path.read_text()
     path.write_text(text.replace(next(choice for choice in old.split("|") if choice in text), new))
     assert_fails(resummed(release), path.name)
+
+
+def test_a_readme_in_other_words_passes_while_its_facts_hold(release):
+    first_line = (release / "README.md").read_text().splitlines()[0]
+    (release / "README.md").write_text(f"{first_line}\n\nWe took `runs/fixture` on a CPU.\n")
+    assert resummed(release).err == ""
 
 
 def test_dropped_columns_fail_even_if_the_data_package_drops_them_too(release):
