@@ -24,6 +24,10 @@ Platform = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="The defa
 _BLOCKS_SHOWN = 3
 
 
+def _fields(record: object, *names: str) -> dict[str, object]:
+    return {name: getattr(record, name) for name in names}
+
+
 def _listed(levels: Mapping[str, str], shown: Callable[[str], str]) -> str:
     return ", ".join(f"{name}={shown(level)}" for name, level in levels.items())
 
@@ -145,19 +149,14 @@ def _as_json(run_plan: "Plan", trials: int) -> dict[str, object]:
         }
 
     return {
-        "name": design.name,
-        "platform": design.platform,
-        "blocks": design.blocks,
+        **_fields(design, "name", "platform", "blocks"),
         "schedule": schedule,
         "groups": [{"group": group, "schedule": name, "reason": reason} for group, (name, reason) in expected.items()],
-        "until": design.until,
-        "resolution": design.resolution,
-        "factors": design.factors,
-        "fixed": design.fixed,
+        **_fields(design, "until", "resolution", "factors", "fixed"),
         "trials": trials,
         "notes": run_plan.notes,
         "frameworks": sorted({workload.framework for workload in design.workloads if not workload.command}),
-        "gpus": [{"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name} for gpu in run_plan.gpus],
+        "gpus": [_fields(gpu, "index", "uuid", "name") for gpu in run_plan.gpus],
         "cells": list(map(described, run_plan.entries)),
         "skipped": [dataclasses.asdict(skipped) for skipped in run_plan.skipped],
         "order": [
@@ -181,10 +180,6 @@ def list_all(as_json: Json = False) -> None:
     from factorbench.links.named import NAMED
 
     host = this_host()
-    links = [
-        {"name": link.name, "bytes_per_second": link.bytes_per_second, "machine": link.machine, "source": link.source}
-        for link in NAMED.values()
-    ]
     designs = []
     for name in parse.bundled():
         file = parse.read(name)
@@ -201,38 +196,23 @@ def list_all(as_json: Json = False) -> None:
     gpus, installed = [gpu.name for gpu in host.inventory.gpus], sorted(host.interpreters)
     processors = sum(map(len, host.cores))
     if as_json:
-        listed = [
-            {
-                "name": name,
-                "frameworks": spec.frameworks,
-                "title": spec.title,
-                "suite": spec.suite,
-                "unit": spec.unit,
-                "batch": spec.batch,
-            }
-            for name, spec in specs.items()
-        ]
-        return output.print_json(
-            {
-                "workloads": listed,
-                "factors": [
-                    {"name": factor.name, "levels": factor.levels, "summary": factor.summary} for factor in known
-                ],
-                "links": links,
-                "designs": designs,
-                "host": {"cpu": host.cpu, "processors": processors, "gpus": gpus, "frameworks": installed},
-            }
-        )
+        listed = {
+            "workloads": [
+                {"name": name, **_fields(spec, "frameworks", "title", "suite", "unit", "batch")}
+                for name, spec in specs.items()
+            ],
+            "factors": [_fields(factor, "name", "levels", "summary") for factor in known],
+            "links": [_fields(link, "name", "bytes_per_second", "machine", "source") for link in NAMED.values()],
+            "designs": designs,
+            "host": {"cpu": host.cpu, "processors": processors, "gpus": gpus, "frameworks": installed},
+        }
+        return output.print_json(listed)
     print(f"This host: {host.cpu}, {processors} processors, {', '.join(gpus) or 'no GPU'}")
-    framework_labels = {
-        name: name if name in installed else f"{name} (not installed)"
-        for spec in specs.values()
-        for name in spec.frameworks
-    }
-    rows = [
-        (name, spec.title, ", ".join(framework_labels[framework] for framework in spec.frameworks))
-        for name, spec in specs.items()
-    ]
+
+    def marked(framework: str) -> str:
+        return framework if framework in installed else f"{framework} (not installed)"
+
+    rows = [(name, spec.title, ", ".join(map(marked, spec.frameworks))) for name, spec in specs.items()]
     output.print_table("Workloads", ("Name", "Model", "Frameworks"), rows)
     output.print_table(
         "Factors",

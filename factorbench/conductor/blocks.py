@@ -19,7 +19,7 @@ from factorbench.conductor.measuring import secrets
 from factorbench.conductor.measuring.group import Context
 from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.preparing import preflight, preparation, resume
-from factorbench.conductor.progress import Bar, duration, say
+from factorbench.conductor.progress import Bar, duration
 from factorbench.design.plan import Group, Plan
 from factorbench.design.stopping import Assess, Precision
 from factorbench.errors import BadInput, RunFailed
@@ -72,10 +72,9 @@ def conduct(
                 contextlib.closing(pool),
                 _noting_an_orderly_end(path),
             ):
-                context.plan = preparation.prepare(context, record, path, pool, save, say)
-                return _BlockLoop(context, path, deadline, pool, redactor, assess, record.design.first_stage).run(
-                    on_block
-                )
+                context.plan = preparation.prepare(context, record, path, pool, save)
+                loop = _BlockLoop(context, path, deadline, pool, redactor, assess, record.design.first_stage)
+                return loop.run(on_block)
         except OSError as error:
             cause = f"{error.filename or path}: {error.strerror or error}"
             raise RunFailed(f"{cause}.{resume.advice(path)}") from error
@@ -135,7 +134,8 @@ class _BlockLoop:
         attempts, damaged = folder.read_attempts(self.path)
         stopped = self._record_stops(self.assess(self.path) if attempts and plan.design.until else {})
         blocks = resume.blocks_left(plan, attempts, stopped)
-        with Bar(_trials_in(blocks), may_end_early=plan.design.until is not None, deadline=self.deadline) as bar:
+        bar = Bar(_trials_in(blocks), may_end_early=plan.design.until is not None, deadline=self.deadline)
+        with contextlib.closing(bar):
             for warning in damaged:
                 bar.say(f"warning: {warning}; it runs again")
             if attempts:

@@ -4,7 +4,6 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any
 
 from rich.console import Console
@@ -35,6 +34,8 @@ def duration(seconds: float) -> str:
 class _Lines:
     """The display for a pipe or a file, in which nothing can be redrawn."""
 
+    is_redrawn = False
+
     def __init__(self) -> None:
         self._spoke_at = time.monotonic()
 
@@ -44,9 +45,6 @@ class _Lines:
     def draw(self, done: int, total: int, text: str) -> None:
         if self.has_been_silent():
             self.say(f"{done} of {total} trials, {text}")
-
-    def end_block(self, line: str) -> None:
-        self.say(line)
 
     def say(self, line: str) -> None:
         self._spoke_at = time.monotonic()
@@ -63,6 +61,8 @@ def now_and_then() -> Callable[[str], None]:
 
 
 class _Terminal(_Lines):
+    is_redrawn = True
+
     def __init__(self, console: Console, total: int) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("trials  {task.description}", markup=False))
         self._progress = Progress(*columns, console=console, auto_refresh=False, transient=True)
@@ -71,9 +71,6 @@ class _Terminal(_Lines):
 
     def draw(self, done: int, total: int, text: str) -> None:
         self._progress.update(self._task, completed=done, total=total, description=text, refresh=True)
-
-    def end_block(self, line: str) -> None:
-        pass
 
     def say(self, line: str) -> None:
         self._progress.console.print(line)
@@ -85,15 +82,14 @@ class _Terminal(_Lines):
 class _Notebook(_Lines):
     """Uses Jupyter's own display updates, since rich's bar would need ipywidgets there."""
 
+    is_redrawn = True
+
     def __init__(self, total: int) -> None:
         self._handle: Any = sys.modules["IPython"].display.DisplayHandle()
         self._handle.display(self._as_output(0, total, ""), raw=True)
 
     def draw(self, done: int, total: int, text: str) -> None:
         self._handle.update(self._as_output(done, total, text), raw=True)
-
-    def end_block(self, line: str) -> None:
-        pass
 
     def _as_output(self, done: int, total: int, text: str) -> dict[str, str]:
         bar = ("█" * (_NOTEBOOK_BAR_WIDTH * done // max(1, total))).ljust(_NOTEBOOK_BAR_WIDTH, "░")
@@ -121,10 +117,7 @@ class Bar:
         self._begun = self._advanced = time.monotonic()
         self._errors_shown: set[str] = set()
 
-    def __enter__(self) -> "Bar":
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def close(self) -> None:
         self._display.draw(self._done, self._total, "done" if self._done == self._total else "stopped")
         self._display.close()
 
@@ -152,7 +145,8 @@ class Bar:
                     self.say("\n".join(f"    {line}" for line in trial.log_tail.splitlines()))
 
     def end_block(self, name: str) -> None:
-        self._display.end_block(f"{name} done: {self._done} of {self._expected()} trials, {self._time_left()}")
+        if not self._display.is_redrawn:
+            self.say(f"{name} done: {self._done} of {self._expected()} trials, {self._time_left()}")
 
     def say(self, line: str) -> None:
         self._display.say(line)

@@ -5,51 +5,44 @@ import contextvars
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from typing import TypeVar
 
+T = TypeVar("T")
 _SHORT_SECONDS = 6
+_deadline = contextvars.ContextVar("deadline", default=math.inf)
+_show = contextvars.ContextVar[Callable[[str], None]]("show", default=lambda _: None)
 
 
 class DeadlinePassed(Exception):
     """The message says what the run was waiting for."""
 
 
-@dataclass(frozen=True)
-class _Watch:
-    deadline: float = math.inf
-    show: Callable[[str], None] = lambda _: None
-
-
-_watch = contextvars.ContextVar("watch", default=_Watch())  # noqa: B039
-
-
 @contextlib.contextmanager
-def _set(watch: _Watch) -> Iterator[None]:
-    token = _watch.set(watch)
+def _set(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _watch.reset(token)
+        variable.reset(token)
 
 
 def until(deadline: float | None) -> contextlib.AbstractContextManager[None]:
     """Bound the waits in a block of code by a time on the monotonic clock."""
-    return _set(replace(_watch.get(), deadline=math.inf if deadline is None else deadline))
+    return _set(_deadline, math.inf if deadline is None else deadline)
 
 
 def shown_by(show: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
-    return _set(replace(_watch.get(), show=show))
+    return _set(_show, show)
 
 
 def is_past_deadline() -> bool:
-    return time.monotonic() > _watch.get().deadline
+    return time.monotonic() > _deadline.get()
 
 
 def waiting_for(awaited: str, since: float) -> None:
     """Call this several times a second during a wait that began at `since`, on the monotonic clock."""
-    watch, now = _watch.get(), time.monotonic()
-    if now > watch.deadline:
+    if is_past_deadline():
         raise DeadlinePassed(awaited)
     # A short wait may be a timed turn, beside which nothing is drawn.
-    if now > since + _SHORT_SECONDS:
-        watch.show(f"waited {now - since:.0f} s for {awaited}")
+    if (waited_seconds := time.monotonic() - since) > _SHORT_SECONDS:
+        _show.get()(f"waited {waited_seconds:.0f} s for {awaited}")

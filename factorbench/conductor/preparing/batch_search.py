@@ -34,12 +34,9 @@ Launch = Callable[[Sequence[Entry]], list[Tried]]
 """A function that runs the given arms briefly, alive together."""
 
 
-def find(plan: Plan, label: str, launch: Launch) -> FoundBatch:
-    """Return the batch for all cells of the workload with this label."""
-    return _Search(plan, label, launch).run()
+class Search:
+    """Finds the batch for all cells of the workload with this label."""
 
-
-class _Search:
     def __init__(self, plan: Plan, label: str, launch: Launch) -> None:
         self._plan, self._label, self._launch = plan, label, launch
         self._group = next(

@@ -1,6 +1,7 @@
 """Runs short launches before the first block, to find `batch: auto` and the steps that no CUDA graph can capture."""
 
 import dataclasses
+import functools
 import math
 import shutil
 import time
@@ -13,6 +14,7 @@ from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring.group import Context
 from factorbench.conductor.preparing import batch_search, link_curves
+from factorbench.conductor.progress import say, warn
 from factorbench.design.factors.compiler import CUDA_GRAPHS
 from factorbench.design.plan import Entry, Group, Plan
 from factorbench.errors import RunFailed
@@ -22,16 +24,10 @@ from factorbench.store.records import GroupMeasurements, Preparation, RunRecord,
 _BRIEF_SECONDS = 1.0
 
 
-def prepare(
-    context: Context,
-    record: RunRecord,
-    path: Path,
-    pool: NodePool,
-    save: Callable[[RunRecord], None],
-    say: Callable[[str], None],
-) -> Plan:
+def prepare(context: Context, record: RunRecord, path: Path, pool: NodePool, save: Callable[[RunRecord], None]) -> Plan:
     """Return the plan as it will run. Each finding is saved at once, so a resumed run does not search again."""
     plan = context.plan
+    launch = functools.partial(_launch_briefly, context, path, pool)
     findings = (record.preparation or Preparation(planned_groups=record.groups)).model_copy(deep=True)
 
     def prepared() -> Plan:
@@ -43,23 +39,18 @@ def prepare(
         groups = {name: len(entries) for name, entries in prepared().groups.items()}
         save(record.model_copy(update={"preparation": findings, "groups": groups, "skipped": prepared().skipped}))
 
-    def launch(entry: Entry) -> GroupMeasurements:
-        return _launch_briefly([entry], context, path, pool)
-
     def check_capture(label: str) -> None:
         entries = _main_entries(prepared(), label)
         if graphed := [entry for entry in entries if entry.cell.levels.get("compiler") == CUDA_GRAPHS]:
             say(f"Checking that {label}'s step can be captured as a CUDA graph.")
             findings.capture_errors[label] = _capture_error(graphed, launch)
             if findings.capture_errors[label]:
-                say(f"warning: some cells are skipped; {label}: {findings.capture_errors[label]}")
+                warn(f"some cells are skipped; {label}: {findings.capture_errors[label]}")
 
     def find_batch(label: str) -> None:
         say(f"Finding {label}'s batch.")
         begun = time.monotonic()
-        found = batch_search.find(
-            prepared(), label, lambda entries: _with_busy_shares(_launch_briefly(entries, context, path, pool))
-        )
+        found = batch_search.Search(prepared(), label, lambda entries: _with_busy_shares(launch(entries))).run()
         findings.batches[label] = found.model_copy(update={"search_seconds": round(time.monotonic() - begun, 3)})
         say(found.describe(label))
         if found.multiple < 1:
@@ -68,7 +59,7 @@ def prepare(
 
     while cell := link_curves.next_to_measure(prepared()):
         say(f"Measuring the all-reduce curve of {cell.levels['interconnect']} on {cell.devices} devices.")
-        (trial,) = _launch_briefly([Entry(cell)], context, path, pool, profile=True).trials
+        (trial,) = launch([Entry(cell)], profile=True).trials
         findings.links.append(link_curves.from_trial(trial, context.plan))
         save_findings()
     for workload in plan.design.workloads:
@@ -89,10 +80,10 @@ def _main_entries(plan: Plan, label: str) -> list[Entry]:
     return [entry for entry in plan.entries if entry.role == "main" and entry.workload == label]
 
 
-def _capture_error(entries: list[Entry], launch: Callable[[Entry], GroupMeasurements]) -> str | None:
+def _capture_error(entries: list[Entry], launch: Callable[[list[Entry]], GroupMeasurements]) -> str | None:
     """Try one cell in each precision, since the loss scaler of fp16 can spoil a capture that works otherwise."""
     for entry in {entry.cell.levels["precision"]: entry for entry in entries}.values():
-        (trial,) = launch(entry).trials
+        (trial,) = launch([entry]).trials
         if trial.cannot_capture:
             return trial.error
     return None
@@ -117,7 +108,7 @@ def _with_busy_shares(measured: GroupMeasurements) -> list[batch_search.Tried]:
 
 
 def _launch_briefly(
-    entries: Sequence[Entry], context: Context, path: Path, pool: NodePool, profile: bool = False
+    context: Context, path: Path, pool: NodePool, entries: Sequence[Entry], profile: bool = False
 ) -> GroupMeasurements:
     """Run each of these arms for about a second, with all alive together. Nothing of it stays in the run folder."""
     design = context.plan.design

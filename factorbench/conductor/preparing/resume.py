@@ -120,9 +120,7 @@ def _identity(record: RunRecord) -> Iterator[tuple[str, str]]:
         yield "the driver", str(record.machine.driver)
 
 
-def blocks_left(
-    plan: Plan, attempts: Sequence[folder.Attempt], stopped: Mapping[str, int] | None = None
-) -> list[list[Group]]:
+def blocks_left(plan: Plan, attempts: Sequence[folder.Attempt], stopped: Mapping[str, int]) -> list[list[Group]]:
     """Return the groups that still have to run, block by block. `stopped` has the last block of some groups.
 
     A group is retried whole, so that arms that ran at different times are never compared. A block that another
@@ -130,7 +128,6 @@ def blocks_left(
     failures. Otherwise, a cell that always fails would make the job repeat the same blocks after every time limit.
     """
     counted, this_allocation, left = folder.counted(attempts), plan.host.allocation, []
-    stopped = stopped or {}
     for planned in plan.blocks():
         block = [group for group in planned if group.block <= stopped.get(group.name, math.inf)]
         block_attempts = [counted.get((group.block, group.name)) for group in block]
