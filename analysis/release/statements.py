@@ -25,10 +25,6 @@ _ON_REDACTION = (
     "`[secret]` and `REDACTED-1` and so on stand for values that looked like secrets. Where a secret or a name was "
     "replaced in a script, the records hold the checksum of the copy in `workloads/`."
 )
-_ON_EMULATION = (
-    " Its rows that are marked `emulated` come from one real rank. Emulation also leaves out the competition of ranks "
-    "for the host. It is no measurement of any link."
-)
 
 
 @dataclass(frozen=True)
@@ -108,5 +104,15 @@ def _run_line(name: str, run: Run) -> str:
     return (
         f"- `runs/{name}`: {provenance(record_of(run))}. Trials: {trials}. "
         f"factorbench {software.factorbench} (commit {software.commit or 'unknown'}), {', '.join(sorted(versions))}."
-        f"{_ON_EMULATION if run.design.links else ''}"
+        f"{_emulation(run) if run.design.links else ''}"
+    )
+
+
+def _emulation(run: Run) -> str:
+    sources = "; ".join(
+        f"`{level}`: {', '.join(filter(None, [link.machine, link.source]))}" for level, link in run.design.links.items()
+    )
+    return (
+        f" Its rows that are marked `emulated` come from one real rank on an emulated link ({sources}). Emulation "
+        "also leaves out the competition of ranks for the host. It is no measurement of any link."
     )
