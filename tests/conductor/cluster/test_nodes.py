@@ -6,6 +6,7 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import pytest
 
@@ -239,3 +240,30 @@ def test_a_wrong_way_to_launch_is_told_in_plain_words(monkeypatch, tmp_path, opt
         monkeypatch.setenv(name, value)
     done = command("run", "interconnect", *options)
     assert (done.status, words in done.err) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("given", "flags", "arguments"),
+    [
+        (
+            ["run", "interconnect", "--until", "off", "--deadline", "1h", "--markdown"],
+            "--until=off --deadline=3600.0 --markdown",
+            ["interconnect"],
+        ),
+        (
+            ["compare", "echo {n}", "-L", "n", "1,2", "--blocks", "3", "--json"],
+            "--parameter-list=n=1,2 --measure=steps --blocks=3 --json",
+            ["echo {n}"],
+        ),
+    ],
+)
+def test_a_submitted_job_repeats_the_command_and_gives_it_its_status(monkeypatch, tmp_path, given, flags, arguments):
+    submit = mock.Mock(return_value=3)
+    monkeypatch.setattr(submission, "submit", submit)
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    in_both = ["--launcher=slurm", "--platform=cpu", f"--out={tmp_path}"]
+    assert command(*given, *in_both, "--sbatch", "-p gpu").status == 3
+    _, line, sbatch_options, _ = submit.call_args.args
+    end = line.index("--")
+    assert (line[0], sorted(line[1:end]), line[end + 1 :]) == (given[0], sorted([*flags.split(), *in_both]), arguments)
+    assert sbatch_options == ["-p", "gpu"]
