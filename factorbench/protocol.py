@@ -23,8 +23,6 @@ LINK_COUNTERS = (
 )
 """What a stand-in counts: the bytes that it was given and that it moved, the time that the link would take and the
 time that it took, and the time by which it held up the steps for longer than the link would."""
-OPTIMIZER_STEPS = "optimizer steps"
-"""The unit of work of a script whose steps the hook finds."""
 EXCHANGED_BYTES = "all_to_all.bytes"
 """The counter of the bytes that a rank sent to other ranks by all-to-all."""
 

@@ -8,8 +8,8 @@ import pandas as pd
 from factorbench.analysis.estimating import resolution
 from factorbench.analysis.estimating.cells import Codes, Rounding
 from factorbench.design.model import Command
-from factorbench.protocol import OPTIMIZER_STEPS
 from factorbench.store.reader import Run, attempts_of
+from factorbench.store.readings import OPTIMIZER_STEPS
 
 
 def commands(run: Run) -> dict[str, Command]:

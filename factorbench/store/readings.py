@@ -6,6 +6,9 @@ A measured process fills them in, so this module needs only the standard library
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+OPTIMIZER_STEPS = "optimizer steps"
+"""The unit of work of a script whose steps the hook finds."""
+
 
 @dataclass(frozen=True)
 class Script:

@@ -310,13 +310,15 @@ def test_a_tracker_in_a_zip_file_is_patched(python, tmp_path, monkeypatch):
 
 def test_the_module_parses_as_python_3_8_and_installing_it_imports_nothing_more():
     path = Path(trackers.__file__)
-    ast.parse(path.read_text(), feature_version=(3, 8))
+    for source in path.parent.glob("*.py"):
+        ast.parse(source.read_text(), feature_version=(3, 8))
     script = f"""
         import __future__, os, sys
         before = set(sys.modules)
         import {path.stem} as hook
-        hook.install("private")
+        from _factorbench_imports import after_import
+        after_import(hook.patches("private"))
         print(*set(sys.modules) - before)
     """
     loaded = subprocess.check_output([sys.executable, "-S", "-c", dedent(script)], cwd=path.parent, text=True)
-    assert loaded.split() == [path.stem]
+    assert sorted(loaded.split()) == ["_factorbench_imports", path.stem]

@@ -21,7 +21,6 @@ from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.measuring.warm_up import WarmUp
 from factorbench.design.model import UNNAMED_UNIT, Timing
 from factorbench.protocol import (
-    OPTIMIZER_STEPS,
     Evaluate,
     Evaluated,
     Observe,
@@ -34,7 +33,7 @@ from factorbench.protocol import (
     TurnDone,
 )
 from factorbench.store import evidence
-from factorbench.store.readings import GpusTraced, Observed
+from factorbench.store.readings import OPTIMIZER_STEPS, GpusTraced, Observed
 from factorbench.store.records import GroupMeasurements, StepRow, Trial, TurnRow
 
 FIRST_STEPS = 2

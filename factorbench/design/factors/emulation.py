@@ -73,8 +73,7 @@ def host_skip_reason(gpus: Sequence[Gpu], host: Host) -> str | None:
 
 def skip_reason(cell: Cell, host: Host) -> str | None:
     if cell.framework is not TORCH:
-        advice = "use a built-in workload or a workload file in torch"
-        return f"an emulated link is factorbench's own hook in torch's DDP, which {cell.framework.name} lacks; {advice}"
+        return "an emulated link needs our hook in torch's DDP, which a command does not have, and nor does TensorFlow"
     if cell.is_split:
         return "an emulated link stands in for the all-reduces of data parallelism only"
     if cell.definition.goal:

@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
-from factorbench.protocol import CONTROL_VARIABLE, OPTIMIZER_STEPS, Turn, TurnDone
-from factorbench.store.readings import GpusTraced, Observed
+from factorbench.protocol import CONTROL_VARIABLE, Turn, TurnDone
+from factorbench.store.readings import OPTIMIZER_STEPS, GpusTraced, Observed
 from factorbench.worker.in_torch import script_evidence, script_factors
 from factorbench.worker.in_torch.devices import Devices
 from factorbench.worker.in_torch.interruptions import Interruptions
