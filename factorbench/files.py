@@ -8,32 +8,19 @@ import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from factorbench.errors import BadInput
 
 _BUFFER_BYTES = 1 << 16
 
 
-class _ReportsDamage(io.RawIOBase):
-    """Turns a failed read into `BadInput` with the file's name."""
-
-    def __init__(self, path: Path, stream: Any) -> None:
-        self._path, self._stream = path, stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return int(self._stream.readinto(buffer))
-        except Exception as error:  # The decompressors' errors have no narrower base class in common.
-            raise BadInput(f"{self._path}: the file is truncated or damaged ({error}); copy it again") from error
-
-
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Open a file as a stream of bytes, which are decompressed if it is gzip, bzip2, xz or Zstandard."""
+    """Open a file as a stream of bytes, which are decompressed if it is gzip, bzip2, xz or Zstandard.
+
+    An error inside the `with` block is taken for damage to the file, so the block should do little else than read.
+    """
     from xopen import xopen
 
     try:
@@ -42,7 +29,12 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         raise BadInput(f"{path}: {error.strerror}") from error
     # Without a name, xopen goes by the content. Browsers often unpack a download and leave its .gz in place.
     with file, open(file.fileno(), "rb", closefd=False) as unnamed, xopen(unnamed, "rb", threads=0) as stream:
-        yield io.BufferedReader(_ReportsDamage(path, stream), _BUFFER_BYTES)
+        try:
+            yield io.BufferedReader(cast(io.RawIOBase, stream), _BUFFER_BYTES)
+        except (BadInput, MemoryError):
+            raise
+        except Exception as error:  # The decompressors' errors have no narrower base class in common.
+            raise BadInput(f"{path}: the file is truncated or damaged ({error}); copy it again") from error
 
 
 @contextlib.contextmanager

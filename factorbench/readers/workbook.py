@@ -5,7 +5,6 @@ import io
 import re
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,19 +40,9 @@ def sheets(path: Path, data: bytes) -> dict[str, Sheet]:
             warnings.simplefilter("ignore")
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             return {worksheet.title: _sheet(book, worksheet) for worksheet in book.worksheets}
-    except BadInput:
+    except (BadInput, MemoryError):
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        OSError,
-        RuntimeError,
-        LookupError,
-        ValueError,
-        TypeError,
-        SyntaxError,
-    ) as error:
+    except Exception as error:  # The errors of zipfile, of the XML parser and of openpyxl have no narrower base class.
         raise BadInput(f"{path}: not an xlsx workbook, or a damaged one ({error})") from error
 
 
