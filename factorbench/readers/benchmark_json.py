@@ -11,14 +11,12 @@ from factorbench import files
 from factorbench.errors import BadInput, unknown
 from factorbench.readers import json_text
 from factorbench.readers.exports import ONE_PROCESS, UNSET
-from factorbench.readers.limits import LARGEST_JSON_BYTES
-from factorbench.readers.reading import Rows
+from factorbench.readers.reading import SECONDS_IN, Rows
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SECONDS = "seconds"
-_GOOGLE_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}
 _IN_A_ROW = "The benchmarks ran one after another, so the machine's drift is part of each ratio."
 _Reader = Callable[[dict[str, Any], list[str]], Iterator[dict[str, Any]]]
 """Yields a document's rows, each with a `name` and its `seconds`, and adds to a list of warnings."""
@@ -55,18 +53,13 @@ def _hyperfine(document: dict[str, Any], warnings: list[str]) -> Iterator[dict[s
     for result in document["results"]:
         seen[name := str(result["command"])] += 1
         name += f" ({seen[name]})" if seen[name] > 1 else ""
+        parameters = result.get("parameters", {})
         codes = result.get("exit_codes") or [0] * len(result["times"])
         if failures := sum(code != 0 for code in codes):
             warnings.append(f"{failures} runs of {name!r} failed, and are left out")
         for seconds, code in zip(result["times"], codes, strict=True):
             if code == 0:
-                yield {
-                    **result.get("parameters", {}),
-                    "name": name,
-                    "command": name,
-                    SECONDS: seconds,
-                    "times": seconds,
-                }
+                yield {**parameters, "name": name, "command": name, SECONDS: seconds, "times": seconds}
 
 
 def _pyperf(document: dict[str, Any], warnings: list[str]) -> Iterator[dict[str, Any]]:
@@ -100,7 +93,7 @@ def _google_benchmark(document: dict[str, Any], warnings: list[str]) -> Iterator
     warnings += [ONE_PROCESS] if repetitions else []
     warnings += ["it holds only the mean of some benchmarks, which gives no interval"] if means else []
     for entry in (*repetitions, *means):
-        times = {key: entry[key] * _GOOGLE_UNITS[entry.get("time_unit", "ns")] for key in ("real_time", "cpu_time")}
+        times = {key: entry[key] * SECONDS_IN[entry.get("time_unit", "ns")] for key in ("real_time", "cpu_time")}
         yield entry | times | {"name": entry.get("run_name", entry["name"]), SECONDS: times["real_time"]}
 
 
@@ -127,10 +120,7 @@ def is_json(path: Path) -> bool:
 
 
 def _document(path: Path) -> Any:
-    with files.open_bytes(path) as stream:
-        data = stream.read(LARGEST_JSON_BYTES + 1)
-    if len(data) > LARGEST_JSON_BYTES:
-        raise BadInput(f"{path}: larger than {LARGEST_JSON_BYTES >> 20} MiB, which is the limit for a JSON file")
+    data = json_text.read_bytes(path, decompress=True)
     try:
         return json_text.loads(files.decode(data))
     except ValueError as error:

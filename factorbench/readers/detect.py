@@ -93,9 +93,8 @@ def _nccl(path: Path) -> Reading:
 
 def _ncu(path: Path) -> Reading:
     if (reading := profiler_csv.read_ncu(path)) is None:
-        messages = " ".join(
-            line.strip() for line in itertools.islice(text.lines_with(path, ("==ERROR==", "==WARNING==")), 3)
-        )
+        lines = text.lines_with(text.blocks(path), ("==ERROR==", "==WARNING=="))
+        messages = " ".join(line.strip() for line in itertools.islice(lines, 3))
         raise BadInput(f"{path}: Nsight Compute's output holds no kernel as CSV. {messages}".strip())
     return reading
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from factorbench import files
 from factorbench.errors import BadInput
 from factorbench.readers.limits import DEEPEST_JSON, LARGEST_JSON_BYTES
 
@@ -17,9 +18,9 @@ class TooDeep(ValueError):
         super().__init__(f"its JSON is nested more than {DEEPEST_JSON} deep, which is the limit")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, decompress: bool = False) -> bytes:
     """Return a JSON file's bytes, or raise `BadInput` if the file is past the size limit."""
-    with path.open("rb") as file:
+    with files.open_bytes(path) if decompress else path.open("rb") as file:
         data = file.read(LARGEST_JSON_BYTES + 1)
     if len(data) > LARGEST_JSON_BYTES:
         raise BadInput(f"{path}: larger than {LARGEST_JSON_BYTES >> 20} MiB, which is the limit for a JSON file")

@@ -7,7 +7,6 @@ from typing import Any
 
 from factorbench.readers import json_text
 
-MARK = ":::MLL"
 _V05 = re.compile(r":::MLPv0\.5\.0 (\w+) ([\d.]+) \([^)]*\) (\w+)(?:: (.*))?")
 _V06 = re.compile(r":::MLL ([\d.]+) (\w+): (.*)")
 
@@ -44,16 +43,14 @@ def parse(line: str) -> Iterator[Event]:
         try:
             if text.startswith(":::MLLOG"):
                 fields = json_text.value_at(text.removeprefix(":::MLLOG").lstrip())[0]
-                yield Event(
-                    str(fields["key"]),
-                    fields["time_ms"] / 1000,
-                    fields.get("value"),
-                    dict(fields.get("metadata") or {}),
-                )
+                yield _event(str(fields["key"]), fields["time_ms"] / 1000, fields)
             elif match := _V06.match(text):
-                fields = json_text.value_at(match[3])[0]
-                yield Event(match[2], float(match[1]), fields.get("value"), dict(fields.get("metadata") or {}))
+                yield _event(match[2], float(match[1]), json_text.value_at(match[3])[0])
             elif match := _V05.match(text):
                 yield Event(match[3], float(match[2]), match[4] and json_text.value_at(match[4])[0], benchmark=match[1])
         except (ValueError, KeyError, TypeError, AttributeError):
             continue
+
+
+def _event(key: str, seconds: float, fields: dict[str, Any]) -> Event:
+    return Event(key, seconds, fields.get("value"), dict(fields.get("metadata") or {}))

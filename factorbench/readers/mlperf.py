@@ -32,7 +32,7 @@ class Log:
     batch: int | None
     nodes: int
     """The number of nodes that a v0.5 log shows, in which each node clears its caches once."""
-    joules: float | None
+    joules: float | None = None
 
 
 @dataclass
@@ -59,16 +59,12 @@ class ResultSet:
 
     @property
     def accelerators(self) -> int | None:
-        per_node, nodes = (
-            mlperf_system.count(self.system, key) for key in ("accelerators_per_node", "number_of_nodes")
-        )
+        per_node, nodes = (self.system.get(key) or "" for key in ("accelerators_per_node", "number_of_nodes"))
+        if not (per_node.isdecimal() and nodes.isdecimal()):
+            return None
         # A v0.5 system file may describe the whole cluster, of which the run took a part.
         logged_nodes = max((log.nodes for log in self.logs), default=0)
-        return (
-            None
-            if per_node is None or nodes is None
-            else per_node * (logged_nodes if 1 < logged_nodes < nodes else nodes)
-        )
+        return int(per_node) * (logged_nodes if 1 < logged_nodes < int(nodes) else int(nodes))
 
     @property
     def batches(self) -> list[int]:
@@ -84,7 +80,7 @@ def read_log(path: Path) -> Log:
     nodes, restarted = 0, False
     # Each word costs a pass over the log, so one that is needed once is dropped when it is found.
     search_words = {"run_st", "run_clear_caches", "global_batch_size", "submission_benchmark"}
-    for event in mllog.events(text.lines_with(path, search_words), _KEYS):
+    for event in mllog.events(text.lines_with(text.blocks(path), search_words), _KEYS):
         search_words -= {event.key} - {"run_clear_caches"}
         nodes += event.key == "run_clear_caches" and "run_stop" not in first_events
         restarted |= (
@@ -97,19 +93,10 @@ def read_log(path: Path) -> Log:
     start, stop = first_events["run_start"], first_events["run_stop"]
     if restarted or not 0 < (seconds := stop.seconds - start.seconds) < math.inf:
         raise BadInput(f"{path}: holds several runs, or one that stops before it starts; give each its own file")
-    benchmark = (
-        first_events["submission_benchmark"].value if "submission_benchmark" in first_events else start.benchmark
-    )
-    batch = first_events["global_batch_size"].value if "global_batch_size" in first_events else None
-    return Log(
-        path,
-        seconds,
-        stop.succeeded,
-        benchmark and str(benchmark),
-        int(batch) if isinstance(batch, int | float) else None,
-        nodes,
-        None,
-    )
+    values = {key: event.value for key, event in first_events.items()}
+    benchmark, batch = values.get("submission_benchmark", start.benchmark), values.get("global_batch_size")
+    batch = int(batch) if isinstance(batch, int | float) else None
+    return Log(path, seconds, stop.succeeded, benchmark and str(benchmark), batch, nodes)
 
 
 def _mean_watts(path: Path) -> float:
@@ -158,9 +145,7 @@ def read_set(path: Path, files: Sequence[Path]) -> ResultSet:
             result_set.faults.append(str(error))
         result_set.logs.append(log)
     try:
-        result_set.system = (
-            mlperf_system.read(system_file) if (system_file := mlperf_system.find_file(system_folder(path))) else {}
-        )
+        result_set.system = mlperf_system.read(system_folder(path))
     except BadInput as error:
         result_set.faults.append(str(error))
     if (scaling := path / "scaling.json").is_file():
@@ -250,10 +235,8 @@ def _bounds(minutes: float, half_width: float) -> tuple[float, float]:
 
 
 def as_reading(sets: Sequence[ResultSet]) -> Reading:
-    faults, usable = (
-        [fault for result_set in sets for fault in result_set.faults],
-        [result_set for result_set in sets if result_set.logs],
-    )
+    faults = [fault for result_set in sets for fault in result_set.faults]
+    usable = [result_set for result_set in sets if result_set.logs]
     if not usable:
         raise BadInput("\n".join(faults[:10]))
     launches = [

@@ -24,13 +24,11 @@ _CURRENT_KEYS = {
 }
 
 
-def find_file(system_folder: Path) -> Path | None:
-    folder = system_folder.absolute()
+def read(folder: Path) -> SystemDescription:
+    """Return the description of the system whose results are in this folder. It is empty if there is none."""
     places = (folder / "entry.json", folder.parent.parent / "systems" / f"{folder.name}.json")
-    return next((place for place in places if place.is_file()), None)
-
-
-def read(path: Path) -> SystemDescription:
+    if (path := next(filter(Path.is_file, places), None)) is None:
+        return {}
     text = files.decode(json_text.read_bytes(path))
     try:
         tree = json_text.loads(text, strict=False)
@@ -62,7 +60,3 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, str | None]]:
     else:
         text = " ".join(str("" if value is None else value).split())
         yield key, None if text.casefold() in _UNSTATED else text
-
-
-def count(description: SystemDescription, key: str) -> int | None:
-    return int(text) if (text := description.get(key) or "").isdecimal() else None

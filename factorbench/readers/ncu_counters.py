@@ -6,9 +6,10 @@ A counter has several names. `sm__` and `smsp__` count the same instructions, an
 
 import re
 
+from factorbench.readers.reading import SECONDS_IN
+
 NEEDED = re.compile(r"cycles_elapsed|time_duration|^Duration$|dram__bytes|sass_thread_inst_executed_op_[fhd]|tensor")
 """Matches the name of every metric that this module may use."""
-_SECONDS = {"ns": 1e-9, "nsecond": 1e-9, "us": 1e-6, "usecond": 1e-6, "ms": 1e-3, "msecond": 1e-3, "s": 1, "second": 1}
 _MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 _COUNT = re.compile(r"([KMGTP]?)(?:bytes?|[hH]z|cycles?|inst|ops?|%|)")
 _TOTAL = re.compile(r"(sm|smsp|dram)__(\w+)\.sum(|\.per_second|\.per_cycle_elapsed)")
@@ -22,7 +23,7 @@ def scale(unit: str) -> float | None:
     factors = []
     for part in unit.split("/"):
         count = _COUNT.fullmatch(part)
-        if (factor := _SECONDS.get(part) or (count and _MULTIPLES[count[1]])) is None:
+        if (factor := SECONDS_IN.get(part) or (count and _MULTIPLES[count[1]])) is None:
             return None
         factors.append(factor)
     return factors[0] / factors[1] if len(factors) == 2 else factors[0]

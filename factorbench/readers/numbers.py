@@ -5,12 +5,12 @@ import unicodedata
 from collections.abc import Mapping
 
 from factorbench.errors import BadInput
+from factorbench.readers.reading import SECONDS_IN
 
 MISSING = frozenset(["", "-", "–", "—", "?", "na", "n/a", "#n/a", "n.a.", "nan", "null", "none", "<na>", "\\n"])
 _NUMBER = re.compile(r"([-+]?)([\d.,]*\d[.,]?)((?:[eE][-+]?\d+)?)\s*([^\d\s.,+-][^\d]*)?")
 _SPACERS = re.compile("(?<=\\d)[ '\u2019\u00a0\u202f\u2009](?=\\d{3}(?!\\d))")
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+"
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(?:\d{1,9} ?(?:d|h|min|m|s) ?){2,4}")
 
 
@@ -18,7 +18,7 @@ def _as_seconds(cell: str) -> str:
     """Turn a duration such as `1h 2m 3s` into `3723s`. Any other text stays as it is."""
     if not _DURATION.fullmatch(cell):
         return cell
-    return f"{sum(int(count) * int(_SECONDS[unit]) for count, unit in re.findall(r'([0-9]+) ?([a-z]+)', cell))}s"
+    return f"{sum(int(count) * int(SECONDS_IN[unit]) for count, unit in re.findall(r'([0-9]+) ?([a-z]+)', cell))}s"
 
 
 def parse(cells: Mapping[str, str], column: str, usual: str | None, decimal: str | None) -> tuple[list[float], str]:
@@ -37,7 +37,7 @@ def parse(cells: Mapping[str, str], column: str, usual: str | None, decimal: str
             raise BadInput(f"{place}: {column} is {cell!r}, which is not a number")
         matches[place] = match
         units.setdefault(match[4] or "", place)
-    if len(units) > 1 and not units.keys() <= _SECONDS.keys():
+    if len(units) > 1 and not units.keys() <= SECONDS_IN.keys():
         one, other = list(units.values())[:2]
         raise BadInput(f"{other}: {column} is {cells[other]!r}, but {cells[one]!r} at {one}; use one unit throughout")
 
@@ -49,7 +49,7 @@ def parse(cells: Mapping[str, str], column: str, usual: str | None, decimal: str
         if not shape.fullmatch(match[2]):
             raise BadInput(f"{place}: {column} is {cells[place]!r}, which is no number with the decimal mark {mark!r}")
         value = float(match[1] + match[2].replace(thousands, "").replace(mark, ".") + match[3])
-        values.append(value * _SECONDS[match[4]] if len(units) > 1 else value)
+        values.append(value * SECONDS_IN[match[4]] if len(units) > 1 else value)
     return values, mark
 
 

@@ -61,9 +61,8 @@ def table_lines(
     forms: list[re.Pattern[str]] = []
     sources: set[str] = set()
     latest_source = ""
-    for line in text.lines_matching(
-        filter(is_needed, text.blocks(path)), [re.compile(hint, re.MULTILINE) for hint in hints]
-    ):
+    blocks = map(text.without_escapes, filter(is_needed, text.blocks(path)))
+    for line in text.lines_with(blocks, [re.compile(hint, re.MULTILINE) for hint in hints]):
         if (start := header.search(line, 0, 10 * _MAX_PREFIX_CHARACTERS)) and start.start() <= _MAX_PREFIX_CHARACTERS:
             prefix = line[: start.start()]
             sources.add(latest_source := source_of(prefix))
@@ -81,7 +80,7 @@ def output_of_first_source(path: Path, word: str, start: re.Pattern[str]) -> Ite
 
     A match of `start` starts where the tool's own text does, in the line with `word`.
     """
-    first_line = next(text.lines_with(path, [word]), "")
+    first_line = next(text.lines_with(text.blocks(path), [word]), "")
     match = start.search(first_line, 0, 2 * _MAX_PREFIX_CHARACTERS)
     prefix = first_line[: match.start()] if match else ""
     if not prefix.strip():

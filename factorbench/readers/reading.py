@@ -1,10 +1,13 @@
-"""The result that every reader returns."""
+"""The result that every reader returns, and the numbers and the units that tools print."""
 
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 Rows = list[dict[str, Any]]
+SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+SECONDS_IN |= {"d": 86400, "nsecond": 1e-9, "usecond": 1e-6, "msecond": 1e-3, "second": 1}
+"""The seconds in each unit of time, as tables spell it and as Nsight Compute does."""
 _THOUSANDS = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}|\d*)(?:\.\d*)?")
 
 

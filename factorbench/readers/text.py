@@ -32,34 +32,25 @@ def blocks(path: Path) -> Iterator[str]:
             yield (block + file.readline(_MAX_LINE_CHARACTERS)).replace("\xa0", " ")
 
 
-def lines_with(path: Path, words: Collection[str]) -> Iterator[str]:
-    """Yield only the lines that hold one of `words`. The caller may remove words while it iterates."""
+def lines_with(pieces: Iterable[str], wanted: Collection[str | re.Pattern[str]]) -> Iterator[str]:
+    """Yield only the lines of these blocks that hold one of the `wanted` words or patterns.
 
-    def line_spans(block: str, word: str) -> Iterator[tuple[int, int]]:
+    The caller may remove some of those while it iterates. A word is the fastest to search for. A pattern that starts
+    with a literal is many times faster than an alternation, so give several.
+    """
+
+    def line_spans(block: str, sought: str | re.Pattern[str]) -> Iterator[tuple[int, int]]:
         end = 0
-        while word in words and (position := block.find(word, end)) >= 0:
+        while sought in wanted:
+            if isinstance(sought, str):
+                position = block.find(sought, end)
+            else:
+                position = match.start() if (match := sought.search(block, end)) else -1
+            if position < 0:
+                return
             end = block.find("\n", position) + 1 or len(block)
             yield block.rfind("\n", 0, position) + 1, end
 
-    for block in blocks(path):
-        yield from map(without_escapes, _lines_at(block, [line_spans(block, word) for word in words]))
-
-
-def lines_matching(pieces: Iterable[str], patterns: Collection[re.Pattern[str]]) -> Iterator[str]:
-    """Yield only the lines of these blocks in which one of `patterns` is found.
-
-    A pattern that starts with a literal is searched for many times faster than an alternation, so give several.
-    """
-
-    def line_spans(block: str, pattern: re.Pattern[str]) -> Iterator[tuple[int, int]]:
-        end = 0
-        while match := pattern.search(block, end):
-            end = block.find("\n", match.start()) + 1 or len(block)
-            yield block.rfind("\n", 0, match.start()) + 1, end
-
-    for block in map(without_escapes, pieces):
-        yield from _lines_at(block, [line_spans(block, pattern) for pattern in patterns])
-
-
-def _lines_at(block: str, sorted_spans: Iterable[Iterator[tuple[int, int]]]) -> Iterator[str]:
-    return (block[start:end] for (start, end), _ in itertools.groupby(heapq.merge(*sorted_spans)))
+    for block in pieces:
+        spans = heapq.merge(*(line_spans(block, sought) for sought in wanted))
+        yield from (without_escapes(block[start:end]) for (start, end), _ in itertools.groupby(spans))

@@ -78,17 +78,13 @@ class Trace:
                 # Either the text ends inside this event, or the event is malformed and another follows it.
                 if end := _NEXT_EVENT.search(self._text, self._position):
                     self._skip_to(end)
-                elif not self._read_more_or_close():
-                    message = "the trace is truncated before its list of events ends; export it again"
-                    raise BadInput(message) from None
+                elif self._read_more():
+                    continue
+                elif end := _END_OF_EVENTS.search(self._text, self._position):
+                    # The malformed event is the last of the list.
+                    self._skip_to(end)
+                else:
+                    raise BadInput("the trace is truncated before its list of events ends; export it again") from None
             else:
                 if isinstance(event, dict):
                     yield event
-
-    def _read_more_or_close(self) -> bool:
-        """Read on. At the end of the file, skip a malformed last event, and return whether there was one."""
-        if self._read_more():
-            return True
-        if end := _END_OF_EVENTS.search(self._text, self._position):
-            self._skip_to(end)
-        return end is not None
