@@ -44,6 +44,14 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
         yield io.TextIOWrapper(stream, _unicode_encoding(stream.peek()), errors="replace")
 
 
+def system_text(path: Path) -> str:
+    """Return the text of a small file in /proc, /sys or /etc. It is empty if this host lacks the file or hides it."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 def decode(data: bytes) -> str:
     """Return the text of a whole file that was saved as UTF-8, UTF-16 or Windows-1252."""
     from bs4 import UnicodeDammit

@@ -41,31 +41,22 @@ def _find_concerns(facts: HostFacts) -> Iterator[tuple[str, str]]:
             yield key, "no release of NCCL reads this; the real variable is NCCL_NVLS_ENABLE=0"
         elif key.startswith("env.NCCL_") and not key[4:].startswith(_HARMLESS):
             yield key, "set in the environment or in an nccl.conf, and so in every NCCL job here"
-        elif (
-            value
-            and (match := re.fullmatch(r"(gpu\d+)\.(\w+)", key))
-            and (why := _of_gpu(facts, match[1], match[2], value))
-        ):
+        elif value and re.fullmatch(r"gpu\d+\.\w+", key) and (why := _of_gpu(facts, key, value)):
             yield key, why
 
 
-def _of_gpu(facts: HostFacts, gpu: str, name: str, value: str) -> str | None:
-    if name == "power_limit_watts" and float(value) < float(
-        usual := facts.get(f"{gpu}.default_power_limit_watts") or 0
-    ):
-        return f"capped below its default of {usual} W"
-    if (
-        name == "pcie_width"
-        and value.isdecimal()
-        and (max_width := facts.get(f"{gpu}.pcie_max_width") or "0").isdecimal()
-    ):
-        return f"its PCIe link has {value} of its {max_width} lanes" if int(value) < int(max_width) else None
+def _of_gpu(facts: HostFacts, key: str, value: str) -> str | None:
+    gpu, _, name = key.partition(".")
+    usual_watts = facts.get(f"{gpu}.default_power_limit_watts") or "0"
+    max_width = facts.get(f"{gpu}.pcie_max_width") or "0"
+    if name == "power_limit_watts" and float(value) < float(usual_watts):
+        return f"capped below its default of {usual_watts} W"
+    if name == "pcie_width" and value.isdecimal() and max_width.isdecimal() and int(value) < int(max_width):
+        return f"its PCIe link has {value} of its {max_width} lanes"
     if name == "nvlinks_up" and len(set(counts := value.split(" of "))) > 1:
-        return (
-            "no NVLink is up, which is normal only for a card without a bridge"
-            if counts[0] == "0"
-            else "NVLinks are down"
-        )
+        if counts[0] == "0":
+            return "no NVLink is up, which is normal only for a card without a bridge"
+        return "NVLinks are down"
     if name == "placement" and value == "far":
         return "none of this job's cores lie on the GPU's NUMA node"
     return "another program is using it" if name == "busy" and value == "yes" else None

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from factorbench.files import system_text
+
 Core = tuple[int, ...]
 """The logical processors of one physical core."""
 
@@ -13,21 +15,15 @@ def allowed(root: Path = Path("/")) -> tuple[Core, ...]:
     processors = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     by_siblings: dict[str, list[int]] = {}
     for processor in sorted(processors):
-        try:
-            siblings = (root / f"sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list").read_text()
-        except OSError:
-            siblings = str(processor)
-        by_siblings.setdefault(siblings, []).append(processor)
+        siblings = system_text(root / f"sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list")
+        by_siblings.setdefault(siblings or str(processor), []).append(processor)
     return tuple(map(tuple, by_siblings.values()))
 
 
 def quota(root: Path = Path("/")) -> float | None:
     """Return the number of processors whose time a container may use, or None. Its cpuset does not show this."""
-    try:
-        limit, period = (root / "sys/fs/cgroup/cpu.max").read_text().split()
-        return int(limit) / int(period)
-    except (OSError, ValueError):
-        return None
+    limit, _, period = system_text(root / "sys/fs/cgroup/cpu.max").partition(" ")
+    return int(limit) / int(period) if limit.isdecimal() and period.isdecimal() else None
 
 
 def at_least(count: int, cores: Sequence[Core]) -> list[Core]:

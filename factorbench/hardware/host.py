@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from factorbench import frameworks
+from factorbench.files import system_text
 from factorbench.hardware import cores, gpus, namespaces
 from factorbench.hardware.cores import Core
 from factorbench.hardware.topology import Inventory
@@ -73,20 +74,17 @@ def this_host() -> Host:
 
 
 def _cpu_model() -> str:
-    try:
-        match = re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:
-        match = None
+    match = re.search(r"^model name\s*:\s*(.+)", system_text(Path("/proc/cpuinfo")), re.MULTILINE)
     return match[1].strip() if match else platform.processor() or platform.machine()
 
 
 def _interpreters() -> dict[str, str]:
     interpreters = {name: sys.executable for name in frameworks.WITH_BACKEND if importlib.util.find_spec(name)}
     for name, framework in frameworks.WITH_BACKEND.items():
-        if framework.interpreter_variable:
-            in_prefix = Path(sys.prefix, name, "bin", "python")
-            if interpreter := os.environ.get(framework.interpreter_variable) or (
-                str(in_prefix) if in_prefix.exists() else None
-            ):
-                interpreters[name] = interpreter
+        if not framework.interpreter_variable:
+            continue
+        if chosen := os.environ.get(framework.interpreter_variable):
+            interpreters[name] = chosen
+        elif (in_prefix := Path(sys.prefix, name, "bin", "python")).exists():
+            interpreters[name] = str(in_prefix)
     return interpreters

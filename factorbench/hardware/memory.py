@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from factorbench.files import system_text
+
 _CGROUP_FILES = {
     # For each controller that /proc/self/cgroup can name: its mount, its limit, its usage and its file cache.
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -24,11 +26,8 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
-    try:
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return
-    for _, controller, path in memberships:
+    for membership in system_text(root / "proc/self/cgroup").splitlines():
+        _, controller, path = membership.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
         mount, limit_file, usage_file, cache_keys = _CGROUP_FILES[controller]

@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from factorbench import frameworks
+from factorbench.files import system_text
 from factorbench.hardware import topology
 from factorbench.hardware.gpus import LIBRARY
 from factorbench.hardware.host import Host
@@ -17,15 +18,8 @@ SNAPSHOT_FORMAT = 1
 _CPU = "sys/devices/system/cpu"
 
 
-def _text(path: Path) -> str | None:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return None
-
-
-def _distinct(paths: Iterable[Path]) -> str | None:
-    return ", ".join(sorted({text for path in paths if (text := _text(path))})) or None
+def _distinct(paths: Iterable[Path]) -> str:
+    return ", ".join(sorted({text for path in paths if (text := system_text(path))}))
 
 
 def take(host: Host, variables: Mapping[str, str], root: Path = Path("/"), home: Path | None = None) -> HostFacts:
@@ -45,7 +39,7 @@ def take(host: Host, variables: Mapping[str, str], root: Path = Path("/"), home:
     files = [root / "etc/nccl.conf", Path(variables.get("NCCL_CONF_FILE") or (home or Path.home()) / ".nccl.conf")]
     for file in files:
         # The environment wins over the user's file, and that over the system's.
-        for name, value in re.findall(r"^\s*(NCCL_\w+)\s*=\s*(.*?)\s*$", _text(file) or "", re.MULTILINE):
+        for name, value in re.findall(r"^\s*(NCCL_\w+)\s*=\s*(.*?)\s*$", system_text(file), re.MULTILINE):
             facts[f"env.{name}"] = variables.get(name, value)
     return facts
 
@@ -53,18 +47,18 @@ def take(host: Host, variables: Mapping[str, str], root: Path = Path("/"), home:
 def _kernel(root: Path) -> HostFacts:
     groups = root / "sys/kernel/iommu_groups"
     states = sorted(root.glob(f"{_CPU}/cpu0/cpuidle/state*"))
-    enabled = [_text(state / "name") or "?" for state in states if _text(state / "disable") != "1"]
-    load, shm = _text(root / "proc/loadavg"), None
+    enabled = [system_text(state / "name") or "?" for state in states if system_text(state / "disable") != "1"]
+    load, shm = system_text(root / "proc/loadavg"), None
     with contextlib.suppress(OSError):
         size = os.statvfs(root / "dev/shm")
         shm = str(size.f_blocks * size.f_frsize >> 20)
     return {
         "iommu": _distinct(groups.glob("*/type")) or ("off" if groups.is_dir() and not any(groups.iterdir()) else None),
-        "cpu.governor": _distinct(root.glob(f"{_CPU}/cpu*/cpufreq/scaling_governor")),
+        "cpu.governor": _distinct(root.glob(f"{_CPU}/cpu*/cpufreq/scaling_governor")) or None,
         "cpu.c_states": ", ".join(enabled) if states else None,
-        "cpu.max_cstate": _text(root / "sys/module/intel_idle/parameters/max_cstate"),
+        "cpu.max_cstate": system_text(root / "sys/module/intel_idle/parameters/max_cstate") or None,
         "numa.nodes": str(len(list(root.glob("sys/devices/system/node/node[0-9]*"))) or "") or None,
-        "numa.balancing": _text(root / "proc/sys/kernel/numa_balancing"),
+        "numa.balancing": system_text(root / "proc/sys/kernel/numa_balancing") or None,
         "shm.mib": shm,
         "load": load.split()[0] if load else None,
     }
@@ -86,9 +80,9 @@ def _gpus(host: Host, root: Path) -> HostFacts:
             "power_limit_watts": gpu.power_limit_watts and f"{gpu.power_limit_watts:.0f}",
             "default_power_limit_watts": default_watts and f"{default_watts:.0f}",
             "nvlinks_up": None if links_up is None else f"{sum(links_up)} of {len(links_up)}",
-            "pcie_width": _text(device / "current_link_width"),
-            "pcie_max_width": _text(device / "max_link_width"),
-            "numa_node": _text(device / "numa_node"),
+            "pcie_width": system_text(device / "current_link_width"),
+            "pcie_max_width": system_text(device / "max_link_width"),
+            "numa_node": system_text(device / "numa_node"),
             "placement": ("near" if near else "far") if gpu.near_cores else None,
             "busy": "yes" if gpu.busy else "no",
         }

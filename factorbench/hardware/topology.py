@@ -86,8 +86,6 @@ def describe(pair_links: Sequence[str]) -> str:
     kinds = ", ".join(sorted(set(pair_links)))
     if not nvlink_pairs:
         return "links unknown" if UNKNOWN in pair_links else f"PCIe only ({kinds})"
-    return (
-        f"NVLink ({kinds})"
-        if nvlink_pairs == len(pair_links)
-        else f"NVLink on {nvlink_pairs} of {len(pair_links)} pairs ({kinds})"
-    )
+    if nvlink_pairs == len(pair_links):
+        return f"NVLink ({kinds})"
+    return f"NVLink on {nvlink_pairs} of {len(pair_links)} pairs ({kinds})"
