@@ -104,9 +104,8 @@ def compare(
 
 
 def _visible_gpus() -> int:
-    from factorbench.hardware import selection
-    from factorbench.hardware.gpus import LIBRARY
+    from factorbench.hardware import gpus, selection
 
-    inventory = LIBRARY.inventory()
+    inventory = gpus.inventory()
     visible = selection.visible(inventory.gpus, os.environ)
     return len(selection.choose(visible, inventory.links, len(visible)))

@@ -65,7 +65,7 @@ def this_host() -> Host:
         cores=cores.allowed(),
         memory_bytes=psutil.virtual_memory().total,
         interpreters=_interpreters(),
-        inventory=gpus.LIBRARY.inventory(),
+        inventory=gpus.inventory(),
         cpu_quota=cores.quota(),
         has_compiler=any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++")),
         has_c_compiler=any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")),

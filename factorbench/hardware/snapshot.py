@@ -9,8 +9,7 @@ from pathlib import Path
 
 from factorbench import frameworks
 from factorbench.files import system_text
-from factorbench.hardware import topology
-from factorbench.hardware.gpus import LIBRARY
+from factorbench.hardware import gpus, topology
 from factorbench.hardware.host import Host
 
 HostFacts = dict[str, str | None]
@@ -66,11 +65,10 @@ def _kernel(root: Path) -> HostFacts:
 
 def _gpus(host: Host, root: Path) -> HostFacts:
     facts: HostFacts = {}
-    gpus = host.inventory.gpus
-    if len(gpus) > 1:
-        facts["gpu.links"] = topology.describe(topology.between([gpu.index for gpu in gpus], host.inventory.links))
-    for gpu in gpus:
-        settings = LIBRARY.settings(gpu.uuid)
+    if len(indices := [gpu.index for gpu in host.inventory.gpus]) > 1:
+        facts["gpu.links"] = topology.describe(topology.between(indices, host.inventory.links))
+    for gpu in host.inventory.gpus:
+        settings = gpus.settings(gpu.uuid)
         default_watts, links_up = settings.default_power_limit_watts, settings.links_up
         # NVML's bus ids are upper case with an eight-digit domain; those of sysfs are lower case with four.
         device = root / "sys/bus/pci/devices" / (settings.bus_id or "unknown").lower()[-12:]

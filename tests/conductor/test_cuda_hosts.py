@@ -16,7 +16,7 @@ from factorbench.design import factors, parse
 from factorbench.design.factors.base import TrialReadings
 from factorbench.errors import RunFailed
 from factorbench.hardware import memory
-from factorbench.hardware.gpus import LIBRARY
+from factorbench.hardware.gpus import inventory
 from factorbench.hardware.host import this_host
 from factorbench.protocol import Failed, Observed
 from factorbench.store.writer import JOB_STATUS
@@ -285,7 +285,7 @@ def test_room_is_judged_from_the_jobs_memory(monkeypatch, tmp_path, membership, 
 def test_memory_in_use_leaves_out_the_drivers_reserve(scripted, tmp_path):
     readings = support.run(PAIR + "blocks: 1", tmp_path / "run", scripted, {"*": {"sleep": 0.1}}).telemetry
     assert readings[readings.metric == "device_memory_bytes"].value.max() == pytest.approx(1 << 28, rel=1e-5)
-    assert LIBRARY.inventory().gpus[0].memory_bytes == 16 << 30
+    assert inventory().gpus[0].memory_bytes == 16 << 30
 
 
 @pytest.mark.parametrize(

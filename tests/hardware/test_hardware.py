@@ -7,7 +7,7 @@ import pytest
 
 from factorbench.errors import BadInput
 from factorbench.hardware import cores, selection, topology
-from factorbench.hardware.gpus import LIBRARY
+from factorbench.hardware.gpus import inventory, sensors
 from factorbench.readers import topo
 from tests.support import gpu
 
@@ -85,12 +85,12 @@ def test_a_gpu_that_cannot_be_identified_is_an_error(setting, cause):
 )
 def test_nvml_gives_the_links_that_nvidia_smi_would_print(stub_nvml, monkeypatch, kind, pairs):
     monkeypatch.setenv("STUB_LINKS", kind)
-    assert Counter(LIBRARY.inventory().links.values()) == pairs
+    assert Counter(inventory().links.values()) == pairs
 
 
 def test_nvml_gives_each_gpus_cores_limit_and_use(stub_nvml, monkeypatch):
     monkeypatch.setenv("STUB_BUSY", "2")
-    gpus = LIBRARY.inventory().gpus
+    gpus = inventory().gpus
     assert [each.busy for each in gpus] == [False, True, False, False]
     assert (gpus[3].near_cores, gpus[3].power_limit_watts) == (tuple(range(64, 128)), 700)
 
@@ -98,22 +98,22 @@ def test_nvml_gives_each_gpus_cores_limit_and_use(stub_nvml, monkeypatch):
 @pytest.mark.parametrize(("code", "is_fault"), [(9, False), (18, True)], ids=["not loaded", "version mismatch"])
 def test_an_absent_driver_is_no_fault_but_a_broken_one_is(stub_nvml, monkeypatch, code, is_fault):
     monkeypatch.setenv("STUB_INIT", str(code))
-    found = LIBRARY.inventory()
+    found = inventory()
     assert (found.gpus, found.fault is not None) == ((), is_fault)
 
 
 def test_sensors_convert_nvmls_units_and_read_all_links(stub_nvml):
     Path(os.environ["STUB_TRAFFIC"]).write_text("1800")
-    sensors = LIBRARY.sensors("GPU-stub-1")
-    assert sensors.gauges().items() >= {"power_watts": 250.5, "sm_clock_mhz": 1410, "memory_clock_mhz": 2619}.items()
-    assert sensors.counters()["nvlink_sent_bytes"] == 1800 * 1024
+    device = sensors("GPU-stub-1")
+    assert device.gauges().items() >= {"power_watts": 250.5, "sm_clock_mhz": 1410, "memory_clock_mhz": 2619}.items()
+    assert device.counters()["nvlink_sent_bytes"] == 1800 * 1024
 
 
 def test_an_unsupported_reading_is_missing_and_never_zero(stub_nvml, monkeypatch):
     monkeypatch.setenv("STUB_MUTE", "1")
-    sensors = LIBRARY.sensors("GPU-stub-0")
-    assert (sensors.gauges(), sensors.counters()) == ({}, {})
-    assert LIBRARY.inventory().gpus[0].memory_bytes is None
+    device = sensors("GPU-stub-0")
+    assert (device.gauges(), device.counters()) == ({}, {})
+    assert inventory().gpus[0].memory_bytes is None
 
 
 @pytest.mark.parametrize(("line", "quota"), [("150000 100000\n", 1.5), ("max 100000\n", None)])
