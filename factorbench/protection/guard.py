@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import stat
@@ -10,7 +11,7 @@ import time
 from collections.abc import Iterator
 
 from factorbench.protection import kernel
-from factorbench.protection.rules import Event, Journal, Kind, Rules, holder, is_earlier_download, is_inside
+from factorbench.protection.rules import Event, Kind, Rules, holder, is_earlier_download, is_inside
 from factorbench.protection.watching import Action
 
 _SPARE_BYTES = 256 << 20
@@ -26,14 +27,9 @@ def stored_bytes(path: str) -> int:
     return sum(512 * os.lstat(file).st_blocks for file in (path, *files_below(path)))
 
 
-def free_bytes(folder: str | int) -> int:
-    disk = os.statvfs(folder)
-    return disk.f_bavail * disk.f_frsize
-
-
 def spare_bytes(folder: str | int) -> int:
     """Return the space on a folder's disk that a launch must leave to other programs."""
-    return min(_SPARE_BYTES, free_bytes(folder) // 4)
+    return min(_SPARE_BYTES, shutil.disk_usage(folder).free // 4)
 
 
 def copy(source: str, target: str) -> None:
@@ -55,6 +51,16 @@ def beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".factorbench-{os.urandom(6).hex()}")
 
 
+def replace_with_copy(path: str, original: str, is_emptied: bool) -> None:
+    """Put a copy of `original` at `path` in one step. If the program is about to empty it, only its mode is copied."""
+    private = beside(path)
+    if is_emptied:
+        os.close(os.open(private, os.O_CREAT, os.stat(original).st_mode))
+    else:
+        copy(original, private)
+    os.rename(private, path)
+
+
 def remove(path: str) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)
@@ -64,14 +70,20 @@ def remove(path: str) -> None:
 
 class Guard:
     def __init__(self, rules: Rules) -> None:
-        self.rules, self.journal = rules, Journal(rules.journal)
-        self.let_through = rules.let_through
+        self.rules, self.let_through = rules, rules.let_through
+        self._journal = os.open(rules.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._noted: set[Event] = set()
         self._scratch = os.open(rules.scratch, os.O_RDONLY)
         self._emptied: set[str] = set()
 
     def close(self) -> None:
-        self.journal.close()
+        os.close(self._journal)
         os.close(self._scratch)
+
+    def _note(self, event: Event) -> None:
+        if event not in self._noted:
+            self._noted.add(event)
+            os.write(self._journal, json.dumps(event).encode() + b"\n")
 
     def refuse(self, path: str, kind: Kind = "refused") -> OSError:
         """Note why a change cannot be made, and return the error for the program."""
@@ -79,7 +91,7 @@ class Guard:
             kind = "refused"
         # Python does without its bytecode.
         if "__pycache__" not in path:
-            self.journal.note(Event(kind, path))
+            self._note(Event(kind, path))
         return OSError(errno.EACCES, "refused")
 
     def keeps_writable_folder(self, action: Action, path: str) -> bool:
@@ -113,12 +125,12 @@ class Guard:
     @contextlib.contextmanager
     def copying(self, path: str, size_bytes: int, kind: Kind = "copied") -> Iterator[None]:
         """Note the time of work that the program would not do without its view, and refuse what would not fit."""
-        if size_bytes > free_bytes(self._scratch) - spare_bytes(self._scratch):
-            self.journal.note(Event("too_large", path, size_bytes))
+        if size_bytes > shutil.disk_usage(self._scratch).free - spare_bytes(self._scratch):
+            self._note(Event("too_large", path, size_bytes))
             raise OSError(errno.ENOSPC, "too large")
         started = time.time()
         yield
-        self.journal.note(Event(kind, path, size_bytes, started, time.time() - started))
+        self._note(Event(kind, path, size_bytes, started, time.time() - started))
 
     def move(self, source: str, target: str, flags: int, shown_as: str) -> None:
         """Rename as the kernel would without the view, by a copy where the view's own file systems refuse."""

@@ -168,13 +168,8 @@ class MirrorGuard(guard.Guard):
         real = real_path_of(path) if is_inside(path, self.root) else None
         if real is None or not os.path.isfile(real):
             return
-        copy = guard.beside(path)
-        if is_emptied:
-            os.close(os.open(copy, os.O_CREAT, os.stat(real).st_mode))
-        else:
-            with self.copying(real, guard.stored_bytes(real)):
-                guard.copy(real, copy)
-        os.rename(copy, path)
+        with contextlib.nullcontext() if is_emptied else self.copying(real, guard.stored_bytes(real)):
+            guard.replace_with_copy(path, real, is_emptied)
 
     def changed(self) -> Iterator[str]:
         """Yield each path that the launch wrote or removed. A new folder stands for all that it holds."""

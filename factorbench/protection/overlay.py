@@ -92,7 +92,7 @@ class Builder:
         self._root = f"{rules.scratch}/root"
         is_privileged = os.readlink("/proc/self/ns/user") == _FIRST_USER_NAMESPACE
         self._options = "index=off," + ("redirect_dir=on,metacopy=off" if is_privileged else "userxattr")
-        self._uppers = 0
+        self._folder_names = map(str, itertools.count(1))
         self.places: dict[str, Place] = {}
         self.made: set[str] = set()
         """The paths that were put into upper folders before the launch, and that it has therefore not written."""
@@ -144,7 +144,7 @@ class Builder:
             self._bind(path, "read_only" if os.path.isfile(path) else "real")
         elif mount.is_read_only:
             self._bind(path, "read_only")
-        elif not self._mount_overlay(path):
+        elif not self._mount_overlay(path, below):
             if below:
                 return self._rebuild(path, below)
             self._bind(path, "read_only")
@@ -162,11 +162,10 @@ class Builder:
         self.places[path] = Place(kind)
 
     def _new_folder(self) -> str:
-        self._uppers += 1
-        os.mkdir(name := str(self._uppers))
+        os.mkdir(name := next(self._folder_names))
         return name
 
-    def _mount_overlay(self, path: str) -> bool:
+    def _mount_overlay(self, path: str, below: list[str]) -> bool:
         name = self._new_folder()
         if path == SHARED_MEMORY:
             # Shared memory must stay in memory.
@@ -178,7 +177,7 @@ class Builder:
         lower = os.open(path, os.O_PATH)
         options = f"lowerdir=/proc/self/fd/{lower},upperdir={name}/upper,workdir={name}/work,{self._options}"
         try:
-            self._fill(path, upper)
+            self._fill(path, upper, below)
             try:
                 kernel.mount("overlay", self._root + path, 0, "overlay", options)
             except OSError:
@@ -192,7 +191,7 @@ class Builder:
         self.places[path] = Place("overlay", upper)
         return True
 
-    def _fill(self, top: str, upper: str) -> None:
+    def _fill(self, top: str, upper: str, below: list[str]) -> None:
         """Put into an upper folder what the overlay could not put there later, or only by taking the launch's time."""
         rules = self._rules
 
@@ -224,7 +223,8 @@ class Builder:
             make_folder(os.path.dirname(rules.hidden))
             with contextlib.suppress(OSError):
                 os.mknod(in_upper(rules.hidden), stat.S_IFCHR, 0)
-        if self._cannot_be_overlaid(top):
+        if below and "userxattr" in self._options:
+            # The kernel is sure to refuse an overlay here, so anything more would be copied in vain.
             return
         for path in filter(is_here, rules.prepared("copy_first")):
             make_folder(os.path.dirname(path))
@@ -237,10 +237,6 @@ class Builder:
                 if is_here(path) or path == top or (is_inside(top, path) and path in rules.folders):
                     seconds = _FOLDERS_SECONDS if path in rules.folders else _ASKED_FOLDERS_SECONDS
                     make_foreign_folders(max(path, top, key=len), seconds)
-
-    def _cannot_be_overlaid(self, path: str) -> bool:
-        """Return whether the kernel is sure to refuse an overlay here, so that nothing is copied in vain."""
-        return "userxattr" in self._options and any(other != path and is_inside(other, path) for other in self._mounts)
 
     def _copy_first(self, path: str, copy: str) -> None:
         with self._copier.copying(path, guard.stored_bytes(path)):
@@ -283,15 +279,12 @@ class Builder:
                 os.mkdir(copy, 0o700 if (may_enter := os.access(entry, os.X_OK)) else 0)
                 if may_enter:
                     self._cover(entry)
-            elif self._is_small_file(entry):
+            elif os.path.isfile(entry) and os.access(entry, os.R_OK) and os.path.getsize(entry) <= _MAX_COPIED_BYTES:
                 shutil.copy2(entry, copy)
             else:
                 os.close(os.open(copy, os.O_CREAT, 0))
                 with contextlib.suppress(FileNotFoundError):
                     self._cover(entry)
-
-    def _is_small_file(self, path: str) -> bool:
-        return os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _MAX_COPIED_BYTES
 
 
 def _sockets() -> set[str]:

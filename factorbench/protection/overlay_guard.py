@@ -115,13 +115,8 @@ class OverlayGuard(guard.Guard):
         with self.copying(path, 0 if is_emptied else guard.stored_bytes(path)):
             if not is_foreign:
                 os.chmod(path, stat.S_IMODE(os.stat(path).st_mode))
-            elif is_emptied:
-                if os.access(path, os.W_OK):
-                    os.close(os.open(copy := guard.beside(path), os.O_CREAT, os.stat(path).st_mode))
-                    os.rename(copy, path)
-            elif os.access(path, os.R_OK):
-                guard.copy(path, copy := guard.beside(path))
-                os.rename(copy, path)
+            elif os.access(path, os.W_OK if is_emptied else os.R_OK):
+                guard.replace_with_copy(path, path, is_emptied)
 
     def _identity(self, path: str) -> tuple[int, int] | None:
         """Return what tells a file that was put into the view before the launch from one that the launch changed."""

@@ -44,25 +44,13 @@ class Rules(NamedTuple):
 
 
 class Event(NamedTuple):
+    """One line of the journal, which holds it as a JSON list."""
+
     kind: Kind
     path: str
     size_bytes: int = 0
     started: float = 0
     seconds: float = 0
-
-
-class Journal:
-    def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._noted: set[Event] = set()
-
-    def note(self, event: Event) -> None:
-        if event not in self._noted:
-            self._noted.add(event)
-            os.write(self._descriptor, json.dumps(event).encode() + b"\n")
-
-    def close(self) -> None:
-        os.close(self._descriptor)
 
 
 def read_journal(path: str) -> list[Event]:

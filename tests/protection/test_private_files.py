@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import threading
@@ -13,7 +14,6 @@ from factorbench.analysis import findings
 from factorbench.analysis.presenting import words
 from factorbench.conductor.launching import protections
 from factorbench.conductor.launching.command_arm import CommandArm
-from factorbench.protection import guard
 from tests import support
 from tests.cli.test_compare import commit
 from tests.protected import PYTHON
@@ -208,7 +208,7 @@ def test_a_full_disk_ends_the_launch_with_its_cause_and_another_disk_is_mentione
     project.output("touch new")
     assert "on another file system than the working folder" in words.headline(findings.of_run(project.done))[-1]
     assert list(small_disk.iterdir()) == []
-    assert guard.free_bytes(str(small_disk)) == 8 << 20
+    assert shutil.disk_usage(small_disk).free == 8 << 20
 
 
 def test_a_mount_below_the_working_folder_is_read_and_protected(project, small_disk, monkeypatch):

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ from factorbench.protocol import MIRROR_VARIABLE
 
 _NAMES_A_CACHE = re.compile(r"XDG_\w+_HOME|\w*CACHE\w*|(HF|TORCH|KERAS|TRITON)_HOME|MPLCONFIGDIR|TORCH_EXTENSIONS_DIR")
 _REPORT_SECONDS = 60
+_ListsChanges = Callable[[], Iterable[str]]
+"""Gives the paths that a launch has written or removed."""
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,7 @@ class View:
             journal=str(control / "journal"),
             begun=request.begun,
         )
-        self._keeper: subprocess.Popen[bytes] | None = None
-        self._mirror: MirrorGuard | None = None
+        self._changed: _ListsChanges = list
         self._watcher = contextlib.ExitStack()
         self._ready_at = self._spare_bytes = self._journal_bytes = 0.0
         self._is_disk_full = self._must_end = False
@@ -128,14 +129,11 @@ class View:
         entrance.bind(path := str(self._control / "watcher"))
         entrance.listen(socket.SOMAXCONN)
         self.ticket["entrance"] = path if self._protection.is_watched else None
-        if self.root:
-            self._open_mirror(entrance)
-        else:
-            self._open_overlay(entrance, network_pid)
+        self._changed = self._open_mirror(entrance) if self.root else self._open_overlay(entrance, network_pid)
         self._ready_at = time.time()
 
-    def _open_overlay(self, entrance: socket.socket, network_pid: int | None) -> None:
-        self._keeper = keeper = subprocess.Popen(
+    def _open_overlay(self, entrance: socket.socket, network_pid: int | None) -> _ListsChanges:
+        keeper = subprocess.Popen(
             bare_python("from factorbench.protection import keeper; keeper.main()"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -145,25 +143,32 @@ class View:
         )
         self._stack.enter_context(keeper)
         self._stack.callback(keeper.kill)
-        self._tell_keeper([self._rules, entrance.fileno(), network_pid, self._protection.is_watched])
+        commands, replies = keeper.stdin, keeper.stdout
+        assert commands is not None
+        assert replies is not None
+
+        def changed() -> list[str]:
+            with contextlib.suppress(OSError, ValueError):
+                os.write(commands.fileno(), b"report\n")
+                if select.select([replies], [], [], _REPORT_SECONDS)[0]:
+                    return list(json.loads(replies.readline()))
+            return []
+
+        settings = [self._rules, entrance.fileno(), network_pid, self._protection.is_watched]
+        os.write(commands.fileno(), json.dumps(settings).encode() + b"\n")
         entrance.close()
-        assert keeper.stdout is not None
         since = time.monotonic()
-        while not select.select([keeper.stdout], [], [], 0.2)[0]:
+        while not select.select([replies], [], [], 0.2)[0]:
             waiting.waiting_for("private copies of files", since)
-        line = keeper.stdout.readline()
+        line = replies.readline()
         if not line.startswith(b'{"root"'):
-            output = (line + keeper.stdout.read()).decode(errors="replace").strip()
+            output = (line + replies.read()).decode(errors="replace").strip()
             raise OSError(json.loads(output)["error"] if output.startswith('{"error"') else output[-300:])
         self.ticket |= {"keeper": keeper.pid, **json.loads(line)}
+        return changed
 
-    def _tell_keeper(self, message: object) -> None:
-        assert self._keeper is not None
-        assert self._keeper.stdin is not None
-        os.write(self._keeper.stdin.fileno(), json.dumps(message).encode() + b"\n")
-
-    def _open_mirror(self, entrance: socket.socket) -> None:
-        self._mirror = mirror = self._stack.enter_context(contextlib.closing(MirrorGuard(self._rules)))
+    def _open_mirror(self, entrance: socket.socket) -> _ListsChanges:
+        mirror = self._stack.enter_context(contextlib.closing(MirrorGuard(self._rules)))
         mirror.build()
         (self._control / "tmp").mkdir()
         self.ticket["writable"] = [str(self._scratch), *mirror.let_through, *OF_THE_KERNEL]
@@ -175,6 +180,7 @@ class View:
         self._watcher.callback(thread.join)
         self._watcher.callback(os.write, writer, b".")
         self._stack.callback(os.close, writer)
+        return mirror.changed
 
     def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """Return the variables that lead a program into a mirror, and not to the real folders."""
@@ -192,7 +198,7 @@ class View:
 
     def must_end(self) -> bool:
         """Return whether the launch has to end now, because it is filling the disk or has to start again."""
-        self._is_disk_full = self._is_disk_full or guard.free_bytes(str(self._scratch)) < self._spare_bytes
+        self._is_disk_full = self._is_disk_full or shutil.disk_usage(self._scratch).free < self._spare_bytes
         with contextlib.suppress(OSError):
             if (size := os.path.getsize(self._rules.journal)) > self._journal_bytes:
                 self._journal_bytes, events = size, rules.read_journal(self._rules.journal)
@@ -203,7 +209,7 @@ class View:
         """Throw away what the launch wrote. Its processes must have ended."""
         with self._stack:
             self._watcher.close()
-            changed = self._changed() if self._ready_at else []
+            changed = list(self._changed())
             with contextlib.suppress(OSError):
                 self.must_end()
             if not self._is_shared:
@@ -221,17 +227,6 @@ class View:
             is_disk_full=self._is_disk_full,
             root=self.root,
         )
-
-    def _changed(self) -> list[str]:
-        if self._mirror is not None:
-            return list(self._mirror.changed())
-        assert self._keeper is not None
-        assert self._keeper.stdout is not None
-        with contextlib.suppress(OSError, ValueError):
-            self._tell_keeper("report")
-            if select.select([self._keeper.stdout], [], [], _REPORT_SECONDS)[0]:
-                return list(json.loads(self._keeper.stdout.readline()))
-        return []
 
     def _unwatched_copies(self, changed: list[str]) -> list[Event]:
         """Ask that each large file that was changed be copied first, since nothing saw when the kernel copied it."""
