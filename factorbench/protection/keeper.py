@@ -19,7 +19,7 @@ def main() -> None:
     fields, entrance, network_pid, is_watched = json.loads(sys.stdin.readline())
     rules = Rules(*fields)
     os.umask(0)
-    for path in (*rules.folders, rules.home, *rules.prepared("make_folders")):
+    for path in (*rules.folders, rules.home, *rules.prepared("ready_tree")):
         # This mounts a file system that is mounted on demand, in time for it to get an overlay.
         os.path.exists(f"{path}/.")
     try:

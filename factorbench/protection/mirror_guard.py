@@ -35,9 +35,9 @@ class MirrorGuard(guard.Guard):
         for folder in self.rules.folders:
             self._mirror.open_way_to(folder, with_small_folders=True)
         self._mirror.open_way_to(self.rules.home)
-        for path in self.rules.prepared("unfold_first"):
+        for path in self.rules.prepared("ready_folder"):
             self._walk(self.root + path, "enter", follows_link=True)
-        for path in self.rules.prepared("make_folders"):
+        for path in self.rules.prepared("ready_tree"):
             self._unfold_wholly(self._walk(self.root + path, "enter", follows_link=True))
         for path in filter(os.path.exists, self.rules.prepared("copy_first")):
             self._make_private(mirrored := self._walk(self.root + path, "enter", follows_link=True))
@@ -109,7 +109,7 @@ class MirrorGuard(guard.Guard):
         return done
 
     def _unfold(self, link: str, real: str) -> None:
-        with self.copying(real, 0, "unfolded"):
+        with self.copying(real, 0, "readied"):
             self._mirror.unfold(link)
         self._partly_unfolded.add(link)
 
@@ -150,7 +150,7 @@ class MirrorGuard(guard.Guard):
         if (top := holder(real, self.rules.folders)) is not None:
             for path in (str(path) for path in (Path(real), *Path(real).parents) if is_inside(str(path), top)):
                 if real_path_of(self.root + path) and os.path.realpath(self.root + path) == path:
-                    kind: Kind = "make_folders" if os.path.isdir(path) else "copy_first"
+                    kind: Kind = "ready_tree" if os.path.isdir(path) else "copy_first"
                     if path not in self.rules.prepared(kind):
                         return self.refuse(path, kind)
         return self.refuse(real)

@@ -231,9 +231,9 @@ class Builder:
             if not os.path.lexists(in_upper(path)):
                 self._copy_first(path, in_upper(path))
         if not self._maps_every_id:
-            for path in filter(is_here, (*rules.folders, rules.home, "/var/tmp", *rules.prepared("make_folders"))):
+            for path in filter(is_here, (*rules.folders, rules.home, "/var/tmp", *rules.prepared("ready_tree"))):
                 make_folder(path)
-            for path in (*rules.folders, *rules.prepared("make_folders")):
+            for path in (*rules.folders, *rules.prepared("ready_tree")):
                 if is_here(path) or path == top or (is_inside(top, path) and path in rules.folders):
                     seconds = _FOLDERS_SECONDS if path in rules.folders else _ASKED_FOLDERS_SECONDS
                     make_foreign_folders(max(path, top, key=len), seconds)

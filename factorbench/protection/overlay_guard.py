@@ -53,11 +53,11 @@ class OverlayGuard(guard.Guard):
                 if "__pycache__" in path:
                     raise self.refuse(path)
                 try:
-                    with self.copying(top, 0, "unfolded"):
+                    with self.copying(top, 0, "readied"):
                         kernel.call("umount2", top, 0)
                 except OSError:
                     # The program has something open there, which would stay read-only.
-                    raise self.refuse(top, "unfold_first") from None
+                    raise self.refuse(top, "ready_folder") from None
                 del self._places[top]
 
     def _mounted_at(self, path: str) -> str:
@@ -82,7 +82,7 @@ class OverlayGuard(guard.Guard):
         if place.kind == "real" or is_in_vain or not os.path.isdir(os.path.dirname(path)):
             return
         if place.kind == "automatic":
-            raise self.refuse(os.path.dirname(path), "make_folders")
+            raise self.refuse(os.path.dirname(path), "ready_tree")
         if path == top and action in ("remove", "rename", "replace") and not self._is_real_mount(path):
             raise self.refuse(path, "copy_first")
         if place.kind == "read_only":
@@ -104,7 +104,7 @@ class OverlayGuard(guard.Guard):
         ancestor = path if os.path.isdir(path) and not os.path.islink(path) else folder
         while not os.path.lexists(self._upper(ancestor)):
             if overlay.is_foreign(ancestor):
-                raise self.refuse(folder, "make_folders")
+                raise self.refuse(folder, "ready_tree")
             ancestor = os.path.dirname(ancestor)
 
     def _copy_up(self, path: str, is_emptied: bool) -> None:

@@ -10,9 +10,12 @@ from typing import Literal, NamedTuple
 
 SHARED_MEMORY = "/dev/shm"
 OF_THE_KERNEL = ("/proc", "/sys", "/dev")
-Preparation = Literal["copy_first", "unfold_first", "make_folders", "make_cache", "private_cache"]
-"""Something that can be done only before a launch. A launch that turns out to need one has to start again."""
-Kind = Literal["copied", "unfolded", "refused", "too_large", Preparation]
+Preparation = Literal["copy_first", "ready_folder", "ready_tree", "make_cache", "private_cache"]
+"""Something that can be done only before a launch. A launch that turns out to need one has to start again.
+
+To ready a folder is to let a program change its entries. To ready a tree is to do so for the folders below it too.
+"""
+Kind = Literal["copied", "readied", "refused", "too_large", Preparation]
 
 
 class Rules(NamedTuple):

@@ -202,7 +202,7 @@ class View:
         with contextlib.suppress(OSError):
             if (size := os.path.getsize(self._rules.journal)) > self._journal_bytes:
                 self._journal_bytes, events = size, rules.read_journal(self._rules.journal)
-                self._must_end = any(event.kind not in ("copied", "unfolded", "refused") for event in events)
+                self._must_end = any(event.kind not in ("copied", "readied", "refused") for event in events)
         return self._must_end or self._is_disk_full
 
     def close(self) -> ViewReport:

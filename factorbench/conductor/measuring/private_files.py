@@ -125,8 +125,8 @@ class FileRules:
         folders = Counter(os.path.dirname(path) for kind, path in known if kind == "copy_first")
         for event in (event for event in timed if os.path.exists(event.path)):
             folder = os.path.dirname(event.path)
-            if event.kind == "unfolded":
-                needs.add(("unfold_first", event.path))
+            if event.kind == "readied":
+                needs.add(("ready_folder", event.path))
             elif folders[folder] > 1 and not any(is_inside(own, folder) for own in trial.cell.definition.folders):
                 needs.add(("copy_first", folder))
             else:
