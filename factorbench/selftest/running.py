@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -122,7 +122,10 @@ def run(
     room = [len(host.cores) // (_CORES_ON_GPUS if gpus else 1), memory.available_bytes() // _HOST_BYTES]
     at_once = max(1, min(*room, *((gpu.memory_bytes or 0) // _GPU_BYTES for gpu in gpus)))
     archive.write()
-    with device_locks.lock_devices(gpus, processors), scratch.guarded_folder() as top, _ending(running):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(device_locks.lock_devices(gpus, processors))
+        top = stack.enter_context(scratch.guarded_folder())
+        stack.callback(lambda: processes.end([each.process for each in running]))
         while (queue or running) and time.monotonic() < deadline:
             if queue and len(running) < (1 if queue[0].runs_alone else at_once):
                 check = queue.pop(0)
@@ -149,11 +152,3 @@ def _start(check: Check, platform: str, into: Path) -> _Running:
     # This process holds the locks on the devices for all of the checks.
     variables = os.environ | {device_locks.SCOPE_VARIABLE: os.urandom(8).hex()}
     return _Running(check, into, processes.spawn(line, variables, into / "log"), time.monotonic())
-
-
-@contextlib.contextmanager
-def _ending(running: Sequence[_Running]) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        processes.end([each.process for each in running])
