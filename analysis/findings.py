@@ -46,6 +46,11 @@ class Findings:
         return self.source_run
 
     @property
+    def record(self) -> RunRecord:
+        """What is known of the run as a whole, such as its machine. Its measurements are in the run's tables."""
+        return record_of(self.run)
+
+    @property
     def platform(self) -> str | None:
         return None if self.source_run is None else self.run.design.platform
 
@@ -71,7 +76,7 @@ class Findings:
         warnings = [*self.input_warnings, *(text for analysis in ordered for text in analysis.warnings(self))]
         if self.source_run is None:
             return warnings
-        return list(dict.fromkeys([*warnings, *record_of(self.run).warnings]))
+        return list(dict.fromkeys([*warnings, *self.record.warnings]))
 
     def as_json(self) -> dict[str, object]:
         head = {"source": self.source, "platform": self.platform, "margin": self.study.margin}
@@ -92,6 +97,10 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     def has_rows(self, key: str) -> bool:
         return key in self and len(self[key]) > 0
+
+    def rows(self, key: str) -> list[dict[str, Any]]:
+        """Return a table's `records`, or none if the table does not apply."""
+        return records(self[key]) if key in self else []
 
     def _compute(self, key: str) -> pd.DataFrame | None:
         if key not in self._computed and key in self.definitions:
@@ -121,7 +130,7 @@ def of_run(run: Run, price: float | None = None, **options: Unpack[Options]) -> 
     record = record_of(run)
     batches = record.preparation.batches if record.preparation else {}
     notes = (*record.notes, *(batch.describe(workload) for workload, batch in batches.items()))
-    return Findings(provenance(record), experiment.of(run, **options), options, notes, source_run=run, price=price)
+    return Findings(provenance(run), experiment.of(run, **options), options, notes, source_run=run, price=price)
 
 
 def of_table(
@@ -143,9 +152,9 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     return rows
 
 
-def provenance(record: RunRecord) -> str:
+def provenance(run: Run) -> str:
     """Say on what hardware a run was measured, and which links it emulated. Every figure carries this."""
-    links = record.design.links.values()
+    record, links = record_of(run), run.design.links.values()
     if not links:
         return _hardware(record)
     sources = "; ".join(f"{link.name} from {link.source}" if link.machine else link.name for link in links)

@@ -18,7 +18,6 @@ import numpy as np
 import factorbench
 from factorbench.analysis import findings
 from factorbench.analysis.presenting import style
-from factorbench.store.reader import record_of
 from factorbench.workloads.contract import Setting
 from factorbench.workloads.datasets.images import Images
 from factorbench.workloads.datasets.movielens import MovieLens
@@ -99,7 +98,7 @@ def main() -> None:
     run = factorbench.load(options.folder / "run")
     curves = run.turns.merge(run.trials[["trial", "workload"]])
     print("| Model | Metric | Last | Best | Baseline |\n|---|---|---|---|---|")
-    with style.drawing(2.7, findings.provenance(record_of(run))) as figure:
+    with style.drawing(2.7, findings.provenance(run)) as figure:
         for axes, workload in zip(figure.subplots(1, 3), run.design.workloads, strict=True):
             assert workload.goal is not None
             curve, (name, score) = curves[curves.workload == workload.name], baselines[workload.name]

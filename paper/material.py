@@ -12,7 +12,7 @@ import factorbench
 from factorbench.analysis.findings import Findings, of_run
 from factorbench.errors import BadInput
 from factorbench.store import shown
-from factorbench.store.reader import Run, record_of
+from factorbench.store.reader import Run
 from factorbench.store.redaction import Redactor
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class AnalysedRun:
     @property
     def hardware(self) -> str:
         """Name the hardware in words that can follow "on"."""
-        machine = record_of(self.run).machine
+        machine = self.findings.record.machine
         if not self.on_gpus:
             return f"{machine.processors} {machine.cpu} CPU cores"
         return f"{len(machine.gpus) if len(machine.gpus) > 1 else 'one'} {machine.gpus[0].name}"

@@ -47,7 +47,7 @@ def _warnings(findings: Findings) -> Iterator[str]:
             )
     for control in sorted(set(findings.run.trials.role) - {"main"} - set(table.control)):
         yield f"The {_CONTROL_NAMES[control]} control has no usable pair of trials, so it checks nothing."
-    for row in records(findings.tables["schedule_check"]):
+    for row in findings.tables.rows("schedule_check"):
         if row["verdict"] == "differ":
             yield (
                 f"{row['workload']} {row['factor']}={row['level']}: turns give {row['turns_ratio']:.3f}× and solo "

@@ -7,7 +7,7 @@ import pandas as pd
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import contrasts, diagnostics, effects, variance
 from factorbench.analysis.estimating.intervals import Method
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures, words
 from factorbench.analysis.presenting.columns import (
     CHANGE,
@@ -91,7 +91,7 @@ def _effect_columns(findings: Findings) -> Columns:
 
 
 def _sentences(findings: Findings) -> Iterator[str]:
-    for row in records(findings.tables["effects"]):
+    for row in findings.tables.rows("effects"):
         unproven = findings.platform is not None and row["evidence"] == "unknown"
         caveat = " Its evidence is unknown." if unproven else ""
         if aliases := row.get("aliases"):
@@ -110,11 +110,11 @@ def _name(row: Row) -> str:
 def _warnings(findings: Findings) -> Iterator[str]:
     if findings.source_run is None:
         yield from _constant_factor_warnings(findings)
-    for row in records(findings.tables["not_estimated"]):
+    for row in findings.tables.rows("not_estimated"):
         yield f"{_name(row)} has no estimate: {row['reason']}."
     yield from _interval_warnings(findings)
     outlying: dict[str, list[str]] = {}
-    for row in records(findings.tables["outliers"]):
+    for row in findings.tables.rows("outliers"):
         outlying.setdefault(_name(row), []).append(str(row["block"]))
     for name, blocks in outlying.items():
         which = f"block {blocks[0]} lies" if len(blocks) == 1 else f"blocks {', '.join(blocks)} lie"

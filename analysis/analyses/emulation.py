@@ -7,20 +7,20 @@ import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import intervals
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting.columns import ESTIMATE, WORKLOAD, field, scaled
 from factorbench.analysis.presenting.words import ratio, span
 from factorbench.design.factors import emulation
-from factorbench.store.reader import in_design_order, in_words, main_trials
+from factorbench.store.reader import counted_trials
 
 
 def _stand_ins(findings: Findings) -> pd.DataFrame | None:
-    run, trials = findings.run, in_design_order(findings.run, main_trials(findings.run))
+    run, trials = findings.run, counted_trials(findings.run)
     if emulation.COUNTERS[0] not in trials:
         return None
     trials = trials.dropna(subset=emulation.COUNTERS[0])
     rows = []
-    for (workload, cell), repeats in trials.groupby(["workload", np.array(in_words(trials, run.factors))], sort=False):
+    for (workload, cell), repeats in trials.groupby(["workload", "cell"], sort=False):
         passed_bytes, _, asked_seconds, seconds, _ = repeats[list(emulation.COUNTERS)].sum() / repeats.steps.sum()
         level = repeats.interconnect.iloc[0]
         rows.append(
@@ -39,7 +39,7 @@ def _stand_ins(findings: Findings) -> pd.DataFrame | None:
 
 
 def _check(findings: Findings) -> pd.DataFrame | None:
-    run, trials = findings.run, main_trials(findings.run)
+    run, trials = findings.run, counted_trials(findings.run, ignoring=["interconnect"])
     levels = run.design.factors.get("interconnect", ())
     real_levels = {
         level: emulation.real_level(level) or level.replace(emulation.PREFIX, "socket@") for level in run.design.links
@@ -47,10 +47,8 @@ def _check(findings: Findings) -> pd.DataFrame | None:
     real_levels = {level: real for level, real in real_levels.items() if real in levels}
     if not real_levels:
         return None
-    trials = in_design_order(run, trials[trials.devices > 1])
-    others = [name for name in run.factors if name != "interconnect"]
     rows = []
-    for (workload, cell), alike in trials.groupby(["workload", np.array(in_words(trials, others))], sort=False):
+    for (workload, cell), alike in trials[trials.devices > 1].groupby(["workload", "cell"], sort=False):
         seconds = alike.pivot(index="block", columns="interconnect", values="step_seconds").reindex(columns=levels)
         for level, real in real_levels.items():
             if len(logs := np.log(seconds[level] / seconds[real]).dropna()):
@@ -62,7 +60,7 @@ def _check(findings: Findings) -> pd.DataFrame | None:
 
 
 def _sentences(findings: Findings) -> Iterator[str]:
-    for row in records(findings.tables["emulation_check"]) if "emulation_check" in findings.tables else ():
+    for row in findings.tables.rows("emulation_check"):
         where = f" at {row['cell']}" if row["cell"] else ""
         interval = "no interval" if row["low"] is None else f"95% interval {span(row['low'], row['high'], True)}"
         yield (

@@ -13,7 +13,7 @@ from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.words import duration, number
 from factorbench.design.factors import precision
 from factorbench.design.factors.base import Program
-from factorbench.store.reader import attempts_of, in_design_order, main_trials
+from factorbench.store.reader import attempts_of, counted_trials
 from factorbench.store.records import LossWindow, Trial
 
 _MAX_NAMED_PACKAGES = 6
@@ -47,7 +47,7 @@ def _arms(findings: Findings) -> list[_Arm]:
     run = findings.run
     watched = {trial.trial: trial for attempt in attempts_of(run) for trial in attempt.trials if trial.program}
     arms: dict[tuple[str, str], _Arm] = {}
-    for trial in filter(None, map(watched.get, in_design_order(run, main_trials(run)).trial if watched else ())):
+    for trial in filter(None, map(watched.get, counted_trials(run).trial if watched else ())):
         levels = {name: trial.cell.levels[name] for name in run.design.factors}
         name = ", ".join(level if factor == "command" else f"{factor}={level}" for factor, level in levels.items())
         arm = arms.setdefault(

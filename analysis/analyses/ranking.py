@@ -8,7 +8,7 @@ import pandas as pd
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
 from factorbench.analysis.estimating import effects
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field
 from factorbench.analysis.presenting.words import ratio
@@ -54,7 +54,7 @@ def _fastest_cells(findings: Findings) -> pd.DataFrame | None:
 
 
 def _sentences(findings: Findings) -> Iterator[str]:
-    for row in records(findings.tables["fastest_cells"]) if "fastest_cells" in findings.tables else ():
+    for row in findings.tables.rows("fastest_cells"):
         emulated = " (with emulated links)" if findings.run.design.links else ""
         cells = f"the {row['cells']} cells that ran{emulated}"
         yield f"{row['workload']}: the fastest of {cells} is {row['cell']}. {_CAUTION}"

@@ -13,7 +13,7 @@ from factorbench.analysis.presenting.columns import WORKLOAD, Column, field, sca
 from factorbench.analysis.presenting.words import Row, number
 from factorbench.analysis.report.document import Picture
 from factorbench.design.factors.gradients import BYTES_PER_VALUE
-from factorbench.store.reader import in_design_order, in_words, main_trials
+from factorbench.store.reader import counted_trials
 
 _REMEDIES = ("gradients", "bucket", "accumulate")
 _NONE = "none"
@@ -60,7 +60,7 @@ def _remedies(findings: Findings) -> pd.DataFrame | None:
     varied = {name: run.design.factors[name][0] for name in _REMEDIES if name in run.design.factors}
     if not varied or "interconnect" not in run.design.factors or run.design.measure != "step_time":
         return None
-    trials = in_design_order(run, measures.built_in(run, main_trials(run)))
+    trials = measures.built_in(run, counted_trials(run, ignoring=[*varied, "interconnect"]))
     trials = trials[trials.parameters.notna()]
     changed = [
         [f"{name}={trial[name]}" for name, baseline in varied.items() if trial[name] != baseline]
@@ -69,7 +69,6 @@ def _remedies(findings: Findings) -> pd.DataFrame | None:
     trials = trials.assign(
         remedy=[", ".join(changes) or _NONE for changes in changed],
         changes=list(map(len, changed)),
-        cell=in_words(trials, [name for name in run.factors if name not in (*varied, "interconnect")]),
         batch_seconds=trials.step_seconds / (trials.accumulate.astype(int) if "accumulate" in trials else 1),
     )
     fast, *slower = run.design.factors["interconnect"]

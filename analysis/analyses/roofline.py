@@ -21,7 +21,6 @@ from factorbench.analysis.presenting.columns import (
 from factorbench.analysis.report.document import Picture
 from factorbench.hardware import data_sheets
 from factorbench.store import limited_by
-from factorbench.store.reader import record_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,7 +42,7 @@ def _profiled_cells(findings: Findings) -> pd.DataFrame | None:
 def _roofs(findings: Findings) -> pd.DataFrame | None:
     if _profiled_cells(findings) is None:
         return None
-    record = record_of(findings.run)
+    record = findings.record
     sheet = data_sheets.of(record.machine.gpus[0].name) if record.machine.gpus else None
     rows = []
     if record.roofs:

@@ -8,9 +8,8 @@ import pandas as pd
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import precision
 from factorbench.analysis.estimating.intervals import Estimate, Method
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting.columns import WORKLOAD, field, percent
-from factorbench.store.reader import record_of
 
 
 def _stopping(findings: Findings) -> pd.DataFrame | None:
@@ -45,8 +44,8 @@ def _explanation(findings: Findings) -> str:
 
 
 def _warnings(findings: Findings) -> Iterator[str]:
-    for row in records(findings.tables["stopping"]) if "stopping" in findings.tables else ():
-        how = "it" if row["n"] < record_of(findings.run).blocks else "with more --blocks"
+    for row in findings.tables.rows("stopping"):
+        how = "it" if row["n"] < findings.record.blocks else "with more --blocks"
         if not row["reached"] and row["half_width"] is not None:
             yield (
                 f"{row['workload']} did not reach ±{100 * row['until']:g}%: after {row['n']} blocks its widest "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table, once
-from factorbench.analysis.characterizing import characterization, telemetry
+from factorbench.analysis.characterizing import telemetry
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting.columns import (
     WORKLOAD,
@@ -14,13 +14,13 @@ from factorbench.analysis.presenting.columns import (
     scaled,
 )
 from factorbench.analysis.presenting.words import number
-from factorbench.store.reader import main_trials
+from factorbench.store.reader import counted_trials, main_trials
 
 
 @once
 def _readings(findings: Findings) -> pd.DataFrame:
     """Return the readings of the trials that count, each with its workload and cell."""
-    trials = characterization.counted(findings.run)
+    trials = counted_trials(findings.run)
     if trials.empty:
         return pd.DataFrame()
     return findings.run.telemetry.merge(trials[["trial", "workload", "cell"]])
@@ -37,7 +37,7 @@ def trials_with_metrics(findings: Findings) -> pd.DataFrame | None:
     """Return the trials that count with a column for each metric, or None if the sensors read nothing."""
     if _readings(findings).empty:
         return None
-    trials = characterization.counted(findings.run)
+    trials = counted_trials(findings.run)
     return trials.join(trial_metrics(findings).drop(columns=list(trials.columns), errors="ignore"), on="trial")
 
 

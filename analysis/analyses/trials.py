@@ -5,11 +5,18 @@ from collections.abc import Iterator
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Findings, records
 from factorbench.analysis.presenting.columns import WORKLOAD, Column, Columns, field, known_limit, percent, scaled
 from factorbench.analysis.presenting.words import Row, number
 from factorbench.store import limited_by
-from factorbench.store.reader import Run, attempts_of, column_of, damage_of, in_design_order, main_trials, record_of
+from factorbench.store.reader import (
+    Run,
+    column_of,
+    counted_trials,
+    damage_of,
+    details,
+)
+from factorbench.store.records import RunRecord
 
 _SAME_IN_A_CELL = [
     "measure",
@@ -32,7 +39,7 @@ def _cell_column(factor_column: str) -> str:
 def _cells(findings: Findings) -> pd.DataFrame:
     run = findings.run
     renamed = {name: _cell_column(name) for name in run.factors}
-    trials = in_design_order(run, main_trials(run)).rename(columns=renamed)
+    trials = counted_trials(run).rename(columns=renamed)
     grouped = trials.groupby(["workload", *renamed.values()], sort=False)
     table = grouped[_SAME_IN_A_CELL].first().join(grouped[_AVERAGED].mean())
     table = table.join(grouped[["steps", "skipped_steps"]].sum())
@@ -47,7 +54,7 @@ def _excluded(findings: Findings) -> pd.DataFrame:
 
 
 def _skipped(findings: Findings) -> pd.DataFrame:
-    rows = [(cell.workload, dict(cell.levels), cell.reason) for cell in record_of(findings.run).skipped]
+    rows = [(cell.workload, dict(cell.levels), cell.reason) for cell in findings.record.skipped]
     return pd.DataFrame(rows, columns=["workload", "levels", "reason"])
 
 
@@ -88,9 +95,8 @@ def _excluded_columns(findings: Findings) -> Columns:
     return {"Trial": field("trial"), **WORKLOAD, **_factor_columns(findings), "Reason": field("excluded_because")}
 
 
-def _trial_warnings(run: Run) -> Iterator[str]:
+def _trial_warnings(run: Run, record: RunRecord) -> Iterator[str]:
     """Warn of trials that are missing or left out, and of those whose times may mislead."""
-    record = record_of(run)
     trials = run.trials[~run.trials.superseded]
     yield from damage_of(run)
     failed, contradicted = (trials.status == "failed").sum(), (trials.evidence == "contradicted").sum()
@@ -119,12 +125,11 @@ def _trial_warnings(run: Run) -> Iterator[str]:
         yield f"{late} trials compiled a graph inside a timed turn, and their times include it."
     if skipping := int((trials.skipped_steps > 0.1 * trials.steps).sum()):
         yield f"In {skipping} trials loss scaling skipped over a tenth of the timed steps, which then ran no optimizer."
-    counted = set(trials.trial)
-    stored = [trial for attempt in attempts_of(run) for trial in attempt.trials if trial.trial in counted]
-    for trial in stored:
-        if trial.solo_cause and trial.schedule_reason:
-            yield f"A group ran solo, since {trial.schedule_reason.rstrip('.')}."
-    if doubtful := sum(trial.queue_in_doubt for trial in stored):
+    conditions = records(details(run, "conditions", trials, ["schedule_reason"]))
+    for trial in conditions:
+        if trial["solo_cause"] and trial["schedule_reason"]:
+            yield f"A group ran solo, since {trial['schedule_reason'].rstrip('.')}."
+    if doubtful := sum(trial["queue_in_doubt"] for trial in conditions):
         yield (
             f"In {doubtful} trials the input queue was seen neither empty nor full, so their step times may be too "
             "low. Raise `timing: {seconds: ...}`."
@@ -136,20 +141,22 @@ def _trial_warnings(run: Run) -> Iterator[str]:
 
 def _measuring_warnings(run: Run) -> Iterator[str]:
     """Warn of warm-ups that ended too early, of traces that failed, and of evidence that was judged too leniently."""
-    included = set(run.trials.trial[run.trials.included])
-    trials = [trial for attempt in attempts_of(run) for trial in attempt.trials if trial.trial in included]
-    if unsettled := [trial for trial in trials if trial.settled is False]:
+    if (trials := run.trials[run.trials.included]).empty:
+        return
+    conditions = details(run, "conditions", trials)
+    if unsettled := conditions.settled.eq(False).sum():
         yield (
-            f"In {len(unsettled)} trials the step time had not settled when the warm-up reached its limit. "
+            f"In {unsettled} trials the step time had not settled when the warm-up reached its limit. "
             "Raise `timing: {warm_up_limit_seconds: ...}`."
         )
-    if errors := [trial.trace_error for trial in trials if trial.trace_error]:
+    if errors := conditions.trace_error.dropna().tolist():
         yield f"In {len(errors)} trials the profiler could not measure how busy the GPU is: {errors[0]}."
-    early = [trial for trial in trials if trial.evidence_rules < 2 and trial.cell.platform == "cuda"]
-    if any(trial.cell.levels.get("interconnect") == "nvls" and trial.cell.devices > 1 for trial in early):
+    early = trials[(conditions.evidence_rules.to_numpy() < 2) & (trials.platform == "cuda")]
+    early = early.reindex(columns=["run", "host", "trial", "devices", "interconnect", "precision"])
+    if ((early.interconnect == "nvls") & (early.devices > 1)).any():
         yield "This run checked only that NVLS was available, so its `nvls` trials may have used the ring."
-    in_bf16 = [trial for trial in early if trial.cell.levels.get("precision") == "bf16"]
-    if any("float16" in rank.multiply_adds for trial in in_bf16 for rank in trial.ranks):
+    in_bf16 = details(run, "ranks", early[early.precision == "bf16"])
+    if any("float16" in dtypes for dtypes in in_bf16.get("multiply_adds", ())):
         yield "Some `bf16` trials of this run did part of their work in float16, as cuDNN's LSTM does under autocast."
 
 
@@ -180,6 +187,6 @@ ANALYSIS = Analysis(
             },
         ),
     ),
-    warnings=lambda findings: [*_trial_warnings(findings.run), *_measuring_warnings(findings.run)],
+    warnings=lambda findings: [*_trial_warnings(findings.run, findings.record), *_measuring_warnings(findings.run)],
     warns_first=True,
 )

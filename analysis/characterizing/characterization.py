@@ -1,6 +1,5 @@
 """Converts a run into the plain tables that the roofline, space, scaling and mechanism modules take."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -10,17 +9,11 @@ import pandas as pd
 from factorbench.analysis.estimating import intervals
 from factorbench.errors import BadInput
 from factorbench.links.curve import ring_share
-from factorbench.store.reader import Run, attempts_of, in_design_order, in_words, main_trials
+from factorbench.store.reader import Run, counted_trials, details, in_words
 
 _JOB_SECONDS = 3600
 _STUDY_JOBS = 7
 """The number of jobs that the original study scheduled."""
-
-
-def counted(run: Run) -> pd.DataFrame:
-    """Return the trials on which the estimates rest, in the design's order, each with its `cell` in words."""
-    trials = in_design_order(run, main_trials(run))
-    return trials.assign(cell=in_words(trials, run.factors))
 
 
 def at_baseline(trials: pd.DataFrame, factors: list[str]) -> pd.DataFrame:
@@ -50,9 +43,9 @@ def jobs(run: Run) -> pd.DataFrame:
 
     Step times give no job's length, so each job is then taken to last an hour on its fewest devices.
     """
-    if "devices" not in run.factors or counted(run).empty:
+    if "devices" not in run.factors or counted_trials(run).empty:
         raise BadInput(f"{run.path}: a schedule needs a run that varies `devices`, with finished trials")
-    trials = scaling_trials(run, counted(run))
+    trials = scaling_trials(run, counted_trials(run))
     seconds_on_fewest = (
         trials[trials.devices == trials.groupby("workload").devices.transform("min")].groupby("workload").seconds.mean()
     )
@@ -68,19 +61,13 @@ def first_jobs(run: Run) -> pd.DataFrame:
 
 def counted_work(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each cell whose operations and bytes were counted."""
-    rows = [
-        {"trial": trial.trial, **vars(trial.work)}
-        for attempt in attempts_of(run)
-        for trial in attempt.trials
-        if trial.work
-    ]
-    work = pd.DataFrame(rows, columns=["trial", "flops", "other_flops", "operand_bytes", "uncounted", "class_seconds"])
-    return trials[["trial", "workload", "cell"]].merge(work).drop_duplicates(["workload", "cell"]).drop(columns="trial")
+    work = details(run, "work", trials, ["workload", "cell"])
+    return work.drop_duplicates(["workload", "cell"]).drop(columns=["run", "host", "trial"])
 
 
 def mechanism_cells(run: Run) -> pd.DataFrame:
     """Return the run's `mechanism` table, from which step times are predicted."""
-    cells = communication(run, counted(run))
+    cells = communication(run, counted_trials(run))
     if cells.empty:
         raise BadInput(
             f"{run.path}: a prediction needs a run with `profile: on`, of a torch workload on several devices"
@@ -90,19 +77,12 @@ def mechanism_cells(run: Run) -> pd.DataFrame:
 
 def communication(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each cell whose all-reduce was profiled. The table is empty if none was."""
-    probes = {
-        trial.trial: dataclasses.asdict(trial.communication)
-        for attempt in attempts_of(run)
-        for trial in attempt.trials
-        if trial.communication
-    }
-    if not probes:
-        return pd.DataFrame()
     # Cells are alike if only the link or, at the same batch for a device, the device count tells them apart.
     like = in_words(
         trials, ["device_batch", *(name for name in run.factors if name not in ("interconnect", "devices"))]
     )
-    rows = trials.assign(like=like).join(pd.DataFrame.from_dict(probes, "index"), on="trial", how="inner")
+    carried = ["workload", "cell", "like", "devices", "step_seconds", "gradient_bytes"]
+    rows = details(run, "communication", trials.assign(like=like), carried)
     return pd.DataFrame(list(_mechanism_rows(rows)))
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from factorbench import files
-from factorbench.analysis.characterizing import characterization
 from factorbench.analysis.estimating import measures
 from factorbench.analysis.estimating.cells import Rounding
 from factorbench.errors import BadInput
@@ -16,7 +15,7 @@ from factorbench.hardware import topology
 from factorbench.hardware.snapshot import SNAPSHOT_FORMAT, HostFacts
 from factorbench.readers import json_text, mlperf
 from factorbench.store import shown
-from factorbench.store.reader import Run, damage_of, record_of
+from factorbench.store.reader import Run, counted_trials, damage_of, record_of
 from factorbench.store.records import RUN_FILE
 
 
@@ -90,7 +89,7 @@ def _of_snapshot(path: Path) -> Side:
 
 
 def _of_run(run: Run) -> Side:
-    record, trials = record_of(run), characterization.counted(run)
+    record, trials = record_of(run), counted_trials(run)
     machine, design = record.machine, record.design
     facts: HostFacts = {
         "system": machine.system,

@@ -8,7 +8,7 @@ import pandas as pd
 from factorbench.analysis.estimating import resolution
 from factorbench.analysis.estimating.cells import Codes, Rounding
 from factorbench.design.model import OPTIMIZER_STEPS, Command
-from factorbench.store.reader import Run, attempts_of
+from factorbench.store.reader import Run, details
 
 
 def commands(run: Run) -> dict[str, Command]:
@@ -27,10 +27,8 @@ def per(run: Run, trials: pd.DataFrame) -> str:
         return "unit"
     if (trials.unit == OPTIMIZER_STEPS).all():
         return "optimizer_step"
-    ranks_of = {
-        trial.trial: trial.ranks[0].replicas for attempt in attempts_of(run) for trial in attempt.trials if trial.ranks
-    }
-    ranks = trials.trial.map(ranks_of)
+    of_ranks = details(run, "ranks", trials).reindex(columns=["trial", "replicas"])
+    ranks = trials.trial.map(of_ranks.groupby("trial").replicas.first())
     # A loop that gives no units counts one for each step of each rank.
     if not ((trials.unit == "steps") | (trials.units == trials.steps * ranks)).all():
         return "unit"

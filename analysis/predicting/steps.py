@@ -12,23 +12,21 @@ from factorbench.analysis.predicting.model import OneDeviceStep
 from factorbench.errors import BadInput
 from factorbench.readers import json_text
 from factorbench.store import limited_by
-from factorbench.store.reader import Run, attempts_of, in_design_order, in_words, main_trials
+from factorbench.store.reader import Run, counted_trials, details, main_trials
 
 _NEEDED = ("workload", "step_seconds", "bucket_bytes", "bucket_slack_seconds")
 
 
 def of_run(run: Run) -> pd.DataFrame:
     """Return a row for each one-device cell whose buckets were recorded. It is the report's buckets.csv."""
-    recorded = {trial.trial: trial.buckets for attempt in attempts_of(run) for trial in attempt.trials if trial.buckets}
-    trials = in_design_order(run, main_trials(run))
-    trials = trials[trials.trial.isin(list(recorded))]
     # On one device the interconnect changes nothing, so its levels are repeats of one cell.
-    cells = in_words(trials, [name for name in run.factors if name not in ("interconnect", "devices")])
+    trials = counted_trials(run, ignoring=["interconnect", "devices"])
+    recorded = details(run, "buckets", trials, ["workload", "cell", "step_seconds", *limited_by.SHARES])
     rows = []
-    for (workload, cell), repeats in trials.groupby(["workload", pd.Series(cells, trials.index, str)], sort=False):
-        profiles = [recorded[trial] for trial in repeats.trial]
-        profiles = [profile for profile in profiles if profile.bucket_bytes == profiles[0].bucket_bytes]
-        per_byte = [profile.processor_seconds_per_byte for profile in profiles if profile.processor_seconds_per_byte]
+    for (workload, cell), repeats in recorded.groupby(["workload", "cell"], sort=False):
+        bucket_bytes = repeats.bucket_bytes.iloc[0]
+        alike = repeats[[sizes == bucket_bytes for sizes in repeats.bucket_bytes]]
+        per_byte = alike.processor_seconds_per_byte.astype(float)
         shares = repeats[limited_by.SHARES].mean()
         limit = limited_by.from_shares(*shares)
         rows.append(
@@ -39,10 +37,10 @@ def of_run(run: Run) -> pd.DataFrame:
                 "step_seconds": repeats.step_seconds.mean(),
                 "limited_by": limit,
                 "busy_share": _busy_share(limit, shares.gpu_busy_share, shares.input_wait_share),
-                "bucket_bytes": profiles[0].bucket_bytes,
-                "bucket_slack_seconds": np.median([profile.bucket_slack_seconds for profile in profiles], 0).tolist(),
-                "copy_seconds": float(np.median([profile.copy_seconds for profile in profiles])),
-                "processor_seconds_per_byte": float(np.median(per_byte)) if per_byte else math.nan,
+                "bucket_bytes": bucket_bytes,
+                "bucket_slack_seconds": np.median(alike.bucket_slack_seconds.tolist(), axis=0).tolist(),
+                "copy_seconds": alike.copy_seconds.median(),
+                "processor_seconds_per_byte": per_byte[per_byte > 0].median(),
             }
         )
     return pd.DataFrame(rows)

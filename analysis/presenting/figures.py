@@ -17,7 +17,7 @@ from factorbench.analysis.estimating.intervals import Estimator
 from factorbench.analysis.presenting import style, words
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput
-from factorbench.store.reader import Run, record_of
+from factorbench.store.reader import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -119,7 +119,7 @@ def _numbers(row: words.Row) -> str:
 
 def interaction_plot(data: Run | pd.DataFrame, **options: Unpack[Options]) -> "Figure":
     """Draw a panel for each workload and pair of factors. Lines that are not parallel show an interaction."""
-    source = findings.provenance(record_of(data)) if isinstance(data, Run) else ""
+    source = findings.provenance(data) if isinstance(data, Run) else ""
     return draw_interactions(experiment.of(data, **options), source)
 
 

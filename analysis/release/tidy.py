@@ -9,15 +9,16 @@ import pandas as pd
 from factorbench.analysis.estimating import effects
 from factorbench.hardware import topology
 from factorbench.readers import nccl_log, text
-from factorbench.store.reader import Run, attempts_of, record_of
+from factorbench.store.reader import Run, attempts_of, column_of, record_of
 
 
 def tables(runs: Mapping[str, Run], method: int) -> dict[str, pd.DataFrame]:
     """Return each table over all of the runs, with the effects as that version of the estimators gives them."""
+    # A release names the run in `in_run`, so a factor that is called `run` needs no prefix there.
     parts: dict[str, Callable[[Run], pd.DataFrame]] = {
         "counts": lambda run: pd.DataFrame([{"platform": run.design.platform, **counts(run)}]),
-        "trials": lambda run: run.trials,
-        "turns": lambda run: run.turns,
+        "trials": lambda run: run.trials.drop(columns="run").rename(columns={column_of("run"): "run"}),
+        "turns": lambda run: run.turns.drop(columns=["run", "host"]),
         "effects": lambda run: effects.main_effects_of_version(run, method),
     }
     combined = {}

@@ -1,18 +1,17 @@
 """The chapter that reports one run."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench.analysis.findings import Findings, of_run
+from factorbench.analysis.findings import Findings, of_run, records
 from factorbench.analysis.presenting import views, words
 from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.views import View
 from factorbench.analysis.report.document import Chapter, Listing, Picture
-from factorbench.store import folder, shown
-from factorbench.store.reader import Run, attempts_of, record_of
+from factorbench.store import shown
+from factorbench.store.reader import Run, details
 from factorbench.store.records import DESIGN_FILE
 from factorbench.store.redaction import Redactor
 
@@ -33,7 +32,7 @@ def chapter(run: Run, findings: Findings) -> Chapter:
         notes=findings.notes,
         headline=words.headline(findings),
         warnings=findings.warnings,
-        items=[*_tables_and_figures(findings), *_evidence(run), _setup(run), *_listings(run, redactor)],
+        items=[*_tables_and_figures(findings), *_evidence(run), _setup(findings), *_listings(run, redactor)],
     )
 
 
@@ -51,29 +50,25 @@ def _tables_and_figures(findings: Findings) -> list[View | Picture]:
 
 def _evidence(run: Run) -> Iterator[View]:
     """Yield a table that counts the trials by their evidence, if there is any to show."""
-    design = run.design
-    counts: Counter[tuple[str, ...]] = Counter()
-    examples: dict[tuple[str, ...], str] = {}
-    for attempt in folder.counted(attempts_of(run)).values():
-        for trial in attempt.trials:
-            for name, evidence in trial.evidence.items():
-                of_interest = name in design.factors or (name in _ALWAYS_SHOWN and evidence.status == "verified")
-                if (of_interest and trial.role == "main") or evidence.status in ("contradicted", "unknown"):
-                    label = trial.cell.definition.label
-                    key = (name, label, trial.cell.levels[name], evidence.status)
-                    counts[key] += 1
-                    examples.setdefault(key, evidence.detail)
-    names = ["factor", "workload", "level", "evidence", "trials", "example"]
-    data = pd.DataFrame([(*key, counts[key], examples[key]) for key in sorted(counts)], columns=names)
-    if len(data):
+    rows = details(run, "evidence", run.trials[~run.trials.superseded], ["workload", "role"])
+    if rows.empty:
+        return
+    rows = rows.rename(columns={"status": "evidence"})
+    is_verified = rows.factor.isin(_ALWAYS_SHOWN) & (rows.evidence == "verified")
+    of_interest = (rows.factor.isin(list(run.design.factors)) | is_verified) & (rows.role == "main")
+    rows = rows[of_interest | rows.evidence.isin(["contradicted", "unknown"])]
+    alike = rows.groupby(["factor", "workload", "level", "evidence"]).detail
+    if len(data := alike.agg(trials="size", example="first").reset_index()):
         explanation = "What was read back from the running program. A contradicted trial is left out of every estimate."
-        yield views.view("evidence", "Evidence", explanation, data, {name.capitalize(): field(name) for name in names})
+        columns = {name.capitalize(): field(name) for name in data.columns}
+        yield views.view("evidence", "Evidence", explanation, data, columns)
 
 
-def _setup(run: Run) -> View:
-    record, trials = record_of(run), run.trials
+def _setup(findings: Findings) -> View:
+    record, trials = findings.record, findings.run.trials
     design, machine, software = record.design, record.machine, record.software
-    inherited = {item for attempt in attempts_of(run) for item in attempt.trials[0].inherited.items()}
+    first_trials = details(findings.run, "conditions", trials.drop_duplicates(["block", "group", "attempt"]))
+    inherited = {item for trial in records(first_trials) for item in trial["inherited"].items()}
     facts = {
         "Started": record.started,
         "Hosts": ", ".join(sorted({*trials.host, *machine.others})) or machine.name,
@@ -97,9 +92,10 @@ def _setup(run: Run) -> View:
 
 
 def _listings(run: Run, redactor: Redactor) -> Iterator[Listing]:
-    failed = {trial.error: trial for attempt in attempts_of(run) for trial in attempt.trials if trial.log_tail}
+    conditions = records(details(run, "conditions", run.trials, ["error"]))
+    failed = {trial["error"]: trial for trial in conditions if trial["log_tail"]}
     for trial in list(failed.values())[:_MAX_LOGS]:
-        yield Listing(f"The last lines of trial {trial.trial}", trial.log_tail or "")
+        yield Listing(f"The last lines of trial {trial['trial']}", trial["log_tail"])
     if (run.path / DESIGN_FILE).is_file():
         written = (run.path / DESIGN_FILE).read_text("utf-8", errors="replace")
         yield Listing("The design, as written", redactor.design_text(written))

@@ -68,11 +68,10 @@ class Presentation:
     def passes(self, findings: "Findings") -> bool:
         """Return whether the result passes the gate, and say on standard error why not."""
         from factorbench.analysis.estimating import gate
-        from factorbench.analysis.findings import records
 
         if self.fail_if is None:
             return True
-        effects, not_estimated = (records(findings.tables[key]) for key in ("effects", "not_estimated"))
+        effects, not_estimated = (findings.tables.rows(key) for key in ("effects", "not_estimated"))
         failures = list(gate.failures(effects, not_estimated, self.fail_if, findings.study.margin))
         for failure in failures[:_MAX_ROWS]:
             output.tell(f"--fail-if {self.fail_if}: {failure}")

@@ -28,7 +28,7 @@ def predict(
     from factorbench.design import values
     from factorbench.links.named import NAMED
     from factorbench.store import shown
-    from factorbench.store.reader import damage_of, record_of
+    from factorbench.store.reader import damage_of
 
     counts = [
         read_option("--devices", text, lambda text: values.whole(text, 1, 100_000))
@@ -40,7 +40,7 @@ def predict(
         "predictions": predictions.predict(loaded, counts, links),
         "slowest_links": predictions.slowest_links(loaded, counts),
     }
-    source = f"Predicted from one device. {findings.provenance(record_of(loaded))}"
+    source = f"Predicted from one device. {findings.provenance(loaded)}"
     notes = [*analysis.notes(loaded, steps.of_run(loaded))]
     notes += [f"{chosen.name} stands for {chosen.description}." for chosen in predictions.choose_links(links)]
     warnings = [*damage_of(loaded), *analysis.left_out(loaded, tables["predictions"])]

@@ -33,12 +33,11 @@ def schedule(
     from factorbench.design import values
     from factorbench.readers import table
     from factorbench.store import shown
-    from factorbench.store.reader import record_of
 
     limit_seconds = read_option("--time-limit", time_limit, values.seconds)
     if source.is_dir():
         run = shown.open_run(source)
-        jobs, origin = characterization.jobs(run), f"{findings.provenance(record_of(run))}; the schedule is computed"
+        jobs, origin = characterization.jobs(run), f"{findings.provenance(run)}; the schedule is computed"
         if (run.trials.measure == "step_time").any():
             output.tell("Step times give no job's length, so each is taken to last an hour on its fewest devices.")
     else:

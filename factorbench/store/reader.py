@@ -5,9 +5,10 @@ import html
 import io
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -50,6 +51,7 @@ _COPIED = (
     "started",
 )
 _DERIVED = (
+    "run",
     "workload",
     "framework",
     "platform",
@@ -69,15 +71,17 @@ _DERIVED = (
     *limited_by.SHARES,
     "limited_by",
 )
-_OF_QUALITY = (
-    "reached",
-    "quality",
-    "quality_steps",
-    "quality_seconds",
-    "evaluation_seconds",
-    "every_steps",
-    "diverged",
-)
+_OF_OUTCOME = {
+    "reached": "reached",
+    "quality": "quality",
+    "quality_steps": "steps",
+    "quality_seconds": "seconds",
+    "evaluation_seconds": "evaluation_seconds",
+}
+"""The columns of a trial that trained to a target, each with the field of its `Outcome`."""
+_OF_QUALITY = (*_OF_OUTCOME, "every_steps", "diverged")
+_CONDITIONS = ("solo_cause", "queue_in_doubt", "settled", "trace_error", "evidence_rules", "inherited", "log_tail")
+Detail = Literal["conditions", "evidence", "ranks", "work", "communication", "buckets", "files"]
 WARM_CACHE = "compiler.warm_cache"
 _WORST_FIRST = ("contradicted", "unknown", "verified", "not_applicable")
 
@@ -90,7 +94,7 @@ def column_of(factor: str) -> str:
 def in_words(trials: pd.DataFrame, factors: Sequence[str]) -> list[str]:
     """Return the levels of each row as text, such as `a=1, b=2`."""
     rows = trials[["trial", *factors]].to_dict("records")
-    return [", ".join(f"{name}={row[name]}" for name in factors) for row in rows]
+    return [", ".join(f"{name.removeprefix('factor.')}={row[name]}" for name in factors) for row in rows]
 
 
 def worst(statuses: set[str]) -> str:
@@ -98,10 +102,14 @@ def worst(statuses: set[str]) -> str:
 
 
 class Run:
-    """One execution of a design. `trials` has a row for every trial, and `included` marks those that count."""
+    """One execution of a design. `trials` has a row for every trial, and `included` marks those that count.
+
+    Every table has the columns `run` and `host`, so that the tables of several runs can be concatenated.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._name = path.resolve().name
         self._record = folder.read_record(path)
         self._attempts, self._damaged = folder.read_attempts(path)
 
@@ -142,20 +150,14 @@ class Run:
         ]
         first = ["trial", "block", "workload", *self.factors, "role", "included", "step_seconds"]
         rest = [*_COPIED, *_DERIVED, *map(column_of, design.fixed), "batch", *(name for row in rows for name in row)]
-        table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rest])))
+        table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rest]))).assign(run=self._name)
         measured = [
             name
             for name in table.columns
             if name in (*_COPIED, *_DERIVED) and name.endswith(("seconds", "_bytes", "_per_unit", "_rate"))
         ]
-        kinds = {
-            "devices": int,
-            "block": int,
-            "included": bool,
-            "check": bool,
-            "planned": bool,
-            "superseded": bool,
-        }
+        kinds: dict[str, type] = {"devices": int, "block": int}
+        kinds |= dict.fromkeys(("included", "check", "planned", "superseded"), bool)
         if not any(workload.command for workload in design.workloads):
             kinds["batch"] = int
         if design.links:
@@ -192,7 +194,12 @@ class Run:
             bodies.setdefault(header, []).append(body)
         columns = [field.name for field in dataclasses.fields(TABLES[name])]
         parts = [pd.read_csv(io.BytesIO(b"".join([header, b"\n", *lines]))) for header, lines in bodies.items()]
-        return pd.concat(parts, ignore_index=True).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
+        table = pd.concat(parts, ignore_index=True).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
+        return self._with_origin(table)
+
+    def _with_origin(self, table: pd.DataFrame) -> pd.DataFrame:
+        hosts = {trial.trial: trial.host for attempt in self._attempts for trial in attempt.trials}
+        return table.assign(run=self._name, host=table.trial.map(hosts))
 
 
 # The rest of factorbench reaches a run's stored records through these functions, which keeps `Run` itself small.
@@ -224,30 +231,49 @@ def main_trials(run: Run) -> pd.DataFrame:
     return run.trials[run.trials.included & (run.trials.role == "main") & ~run.trials.check]
 
 
-def in_design_order(run: Run, table: pd.DataFrame) -> pd.DataFrame:
-    """Sort rows by workload and then by each factor, in the order in which the design lists them."""
+def counted_trials(run: Run, ignoring: Collection[str] = ()) -> pd.DataFrame:
+    """Return the `main_trials` by workload and then by each factor, in the order in which the design lists them.
+
+    The column `cell` gives each trial's levels in words, without those of the factors in `ignoring`.
+    """
+    trials = main_trials(run)
     order = dict(zip(run.factors, run.design.factors.values(), strict=True))
     order = {"workload": tuple(workload.label for workload in run.design.workloads), **order}
     ranks = {
-        name: table[name].astype(str).map({level: position for position, level in enumerate(levels)})
+        name: trials[name].astype(str).map({level: position for position, level in enumerate(levels)})
         for name, levels in order.items()
     }
-    return table.loc[pd.DataFrame(ranks).sort_values(list(order), kind="stable").index]
+    trials = trials.loc[pd.DataFrame(ranks).sort_values(list(order), kind="stable").index]
+    return trials.assign(cell=in_words(trials, [name for name in run.factors if name not in ignoring]))
+
+
+def details(run: Run, name: Detail, trials: pd.DataFrame, carry: Sequence[str] = ()) -> pd.DataFrame:
+    """Return a table of what else was recorded about `trials`, in their order, with their columns in `carry`.
+
+    `ranks` has a row for each rank, and `evidence` one for each factor. `conditions` has a row for each trial, and
+    the others for each trial that has a record of that name. A table without rows may lack its columns.
+    """
+    stored = {trial.trial: trial for attempt in run._attempts for trial in attempt.trials}
+    keys = trials[["run", "host", "trial", *carry]].to_dict("records")
+    rows = [row | key for key in keys for row in _detail_rows(stored[key["trial"]], name)]
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", "host", "trial", *carry])
+
+
+def _detail_rows(trial: Trial, name: Detail) -> list[dict[Any, Any]]:
+    if name == "conditions":
+        return [{field: getattr(trial, field) for field in _CONDITIONS}]
+    if name == "evidence":
+        levels = trial.cell.levels
+        return [vars(seen) | {"factor": key, "level": levels.get(key)} for key, seen in trial.evidence.items()]
+    return [vars(record) for record in (trial.ranks if name == "ranks" else [getattr(trial, name)]) if record]
 
 
 def _row(trial: Trial, superseded: bool, planned: bool) -> dict[str, object]:
     cell, finished = trial.cell, trial.status == "finished"
     goal, outcome = cell.definition.goal, {}
     if goal and trial.outcome:
-        outcome = {
-            "reached": trial.outcome.reached,
-            "quality": trial.outcome.quality,
-            "quality_steps": trial.outcome.steps,
-            "quality_seconds": trial.outcome.seconds,
-            "evaluation_seconds": trial.outcome.evaluation_seconds,
-            "every_steps": goal.every_steps,
-            "diverged": trial.outcome.diverged,
-        }
+        outcome = {column: getattr(trial.outcome, name) for column, name in _OF_OUTCOME.items()}
+        outcome |= {"every_steps": goal.every_steps, "diverged": trial.outcome.diverged}
     excluded = trial.fault or ("superseded by another attempt at its group" if superseded else None)
     return {
         **{name: getattr(trial, name) for name in _COPIED},
