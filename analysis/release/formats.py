@@ -59,7 +59,7 @@ def required_columns(release_format: int, name: str, table: pd.DataFrame, runs: 
     for run in runs if name == "trials" else ():
         design = run.design
         for factor in (*design.factors, *design.fixed):
-            required |= {column_of(factor), f"evidence.{factor}"}
+            required |= {factor if factor == "run" else column_of(factor), f"evidence.{factor}"}
     return [column for column in table.columns if column in required]
 
 
