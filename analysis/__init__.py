@@ -6,7 +6,6 @@ Those that estimate effects take a run, or a DataFrame together with the names o
 >>> analysis.main_effects(table, response="seconds", factors=["link"], block="day")   # doctest: +SKIP
 """
 
-from factorbench.analysis.characterizing.mechanism import predict_step_time
 from factorbench.analysis.characterizing.rooflines import roofline, roofline_plot
 from factorbench.analysis.characterizing.scaling_laws import scaling, scaling_plot
 from factorbench.analysis.characterizing.scheduling import schedule, schedule_plot
@@ -14,8 +13,9 @@ from factorbench.analysis.characterizing.space import space_plot, workload_space
 from factorbench.analysis.characterizing.telemetry import summarize_telemetry
 from factorbench.analysis.estimating.effects import interactions, main_effects, simple_effects
 from factorbench.analysis.estimating.variance import anova, variance_components
-from factorbench.analysis.predicting.predictions import efficiency_plot, predict, slowest_links
+from factorbench.analysis.predicting.predictions import predict, predict_step_time, slowest_links
 from factorbench.analysis.presenting.figures import forest_plot, interaction_plot
+from factorbench.analysis.presenting.workload_figures import efficiency_plot
 
 __all__ = [
     "anova",

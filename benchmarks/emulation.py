@@ -32,7 +32,7 @@ def _compare(workload: str, rates: list[str], blocks: int, folder: Path) -> pd.D
     trials = factorbench.run(design, folder / workload, platform="cpu").trials
     if not trials.included.all():
         raise SystemExit(f"{workload}: {trials.excluded_because.dropna().iloc[0]}")
-    buckets = steps.of_run(
+    buckets = steps.on_one_device(
         factorbench.run(profiled | {"timing": {"seconds": 0.5}}, folder / "buckets" / workload, platform="cpu")
     )
     one_device_seconds = trials.step_seconds[trials.devices == 1].mean()

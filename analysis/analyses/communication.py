@@ -5,22 +5,21 @@ from collections.abc import Iterator
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
-from factorbench.analysis.analyses.telemetry import blocks_caption, trials_with_metrics
-from factorbench.analysis.characterizing import characterization, mechanism
+from factorbench.analysis.analyses.telemetry import blocks_caption
 from factorbench.analysis.findings import Findings
+from factorbench.analysis.predicting import predictions, steps
+from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field, percent, scaled, with_span
 from factorbench.analysis.report.document import Picture
 
 
 def _mechanism(findings: Findings) -> pd.DataFrame | None:
-    if (trials := trials_with_metrics(findings)) is None:
-        return None
-    cells = characterization.communication(findings.run, trials)
+    cells = steps.on_several_devices(findings.run)
     return None if cells.empty else cells
 
 
 def _prediction(findings: Findings) -> pd.DataFrame | None:
-    return mechanism.checked(findings.tables["mechanism"]) if "mechanism" in findings.tables else None
+    return predictions.checked(findings.tables["mechanism"]) if "mechanism" in findings.tables else None
 
 
 def _figures(findings: Findings) -> Iterator[Picture]:
@@ -28,7 +27,7 @@ def _figures(findings: Findings) -> Iterator[Picture]:
         table = findings.tables["prediction"]
         errors = table.error.abs()
         caption = f"The predictions' median error is {errors.median():.0%}, and the worst {errors.max():.0%}"
-        figure = mechanism.prediction_plot(table, findings.source)
+        figure = workload_figures.prediction_plot(table, findings.source)
         yield Picture("prediction", figure, f"{caption}; {blocks_caption(findings)}")
 
 

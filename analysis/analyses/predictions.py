@@ -7,6 +7,7 @@ import pandas as pd
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.predicting import predictions, steps
+from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, Columns, field, known_limit, percent, scaled, with_span
 from factorbench.analysis.presenting.views import View, view
 from factorbench.analysis.presenting.words import Row, number
@@ -71,7 +72,7 @@ def left_out(run: Run, predicted: pd.DataFrame) -> Iterator[str]:
 
 
 def _buckets(findings: Findings) -> pd.DataFrame | None:
-    table = steps.of_run(findings.run) if findings.run.design.profile else None
+    table = steps.on_one_device(findings.run) if findings.run.design.profile else None
     return None if table is None or table.empty else table
 
 
@@ -82,7 +83,7 @@ def _slowest_links(findings: Findings) -> pd.DataFrame | None:
 def _figures(findings: Findings) -> Iterator[Picture]:
     if "buckets" in findings.tables:
         table = findings.tables["buckets"]
-        figure = predictions.efficiency_plot(table[:_MAX_PLOTTED], _PLOTTED_DEVICES, findings.source)
+        figure = workload_figures.efficiency_plot(table[:_MAX_PLOTTED], _PLOTTED_DEVICES, findings.source)
         caption = (
             f"Predicted efficiency on {_PLOTTED_DEVICES} devices, from up to n = {table.n.max()} trials on one. "
             f"A named link is marked at its peak, which small buckets do not reach. {findings.source}."

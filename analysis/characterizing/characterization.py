@@ -1,15 +1,11 @@
 """Converts a run into the plain tables that the roofline, space, scaling and mechanism modules take."""
 
 import math
-from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
-from factorbench.analysis.estimating import intervals
 from factorbench.errors import BadInput
-from factorbench.links.curve import ring_share
-from factorbench.store.reader import Run, counted_trials, details, in_words
+from factorbench.store.reader import Run, counted_trials, details
 
 _JOB_SECONDS = 3600
 _STUDY_JOBS = 7
@@ -63,60 +59,3 @@ def counted_work(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each cell whose operations and bytes were counted."""
     work = details(run, "work", trials, ["workload", "cell"])
     return work.drop_duplicates(["workload", "cell"]).drop(columns=["run", "host", "trial"])
-
-
-def mechanism_cells(run: Run) -> pd.DataFrame:
-    """Return the run's `mechanism` table, from which step times are predicted."""
-    cells = communication(run, counted_trials(run))
-    if cells.empty:
-        raise BadInput(
-            f"{run.path}: a prediction needs a run with `profile: on`, of a torch workload on several devices"
-        )
-    return cells
-
-
-def communication(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each cell whose all-reduce was profiled. The table is empty if none was."""
-    # Cells are alike if only the link or, at the same batch for a device, the device count tells them apart.
-    like = in_words(
-        trials, ["device_batch", *(name for name in run.factors if name not in ("interconnect", "devices"))]
-    )
-    carried = ["workload", "cell", "like", "devices", "step_seconds", "gradient_bytes"]
-    rows = details(run, "communication", trials.assign(like=like), carried)
-    return pd.DataFrame(list(_mechanism_rows(rows)))
-
-
-def _mechanism_rows(rows: pd.DataFrame) -> Iterator[dict[str, object]]:
-    for (workload, cell, like), trials in rows.groupby(["workload", "cell", "like"], sort=False):
-        first = trials.iloc[0]
-        step_seconds, latency_seconds = trials.step_seconds.mean(), trials.latency_seconds.median()
-        share = ring_share(first.devices)
-        largest_seconds = trials.largest_bucket_seconds.median()
-        bytes_per_second = (
-            share * max(first.bucket_bytes) / max(largest_seconds - latency_seconds, largest_seconds / 10)
-        )
-        waits = intervals.over_blocks(dict(enumerate(trials.synced_step_seconds - trials.unsynced_step_seconds)))
-        exposed_seconds, exposed_low, exposed_high = waits.within(0, step_seconds)
-        slack_seconds = np.median(
-            [slacks for slacks in trials.bucket_slack_seconds if len(slacks) == len(first.bucket_bytes)], axis=0
-        )
-        mean_bytes_per_second = share * first.gradient_bytes / step_seconds
-        yield {
-            "workload": workload,
-            "cell": cell,
-            "like": like,
-            "devices": first.devices,
-            "n": len(trials),
-            "step_seconds": step_seconds,
-            "gradient_bytes": first.gradient_bytes,
-            "bucket_bytes": first.bucket_bytes,
-            "bucket_slack_seconds": slack_seconds.tolist(),
-            "latency_seconds": latency_seconds,
-            "bytes_per_second": bytes_per_second,
-            "mean_bytes_per_second": mean_bytes_per_second,
-            "link_use": mean_bytes_per_second / bytes_per_second,
-            "exposed_seconds": exposed_seconds,
-            "exposed_share": exposed_seconds / step_seconds,
-            "exposed_low": exposed_low,
-            "exposed_high": exposed_high,
-        }

@@ -1,7 +1,7 @@
 """A contrast's estimate and standard error. The block, or without blocks the row, is the replicate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -76,6 +76,11 @@ def over_blocks(by_block: dict[object, float], first_stage: int | None = None) -
         return Estimate(float(values.mean()), n, Method.TWO_STAGES, error, first_stage - 1, by_block)
     error = float(values.std(ddof=1)) / math.sqrt(n)
     return Estimate(float(values.mean()), n, Method.OVER_BLOCKS, error, n - 1, by_block)
+
+
+def mean_of(values: Iterable[float], first_stage: int | None = None) -> Estimate:
+    """Return `over_blocks` of values whose blocks need no names."""
+    return over_blocks(dict(enumerate(values)), first_stage)
 
 
 def _turned_noisier(values: Floats, first_stage: int) -> bool:

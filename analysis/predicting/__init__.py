@@ -1,1 +1,1 @@
-"""Steps on several devices, predicted from a step on one."""
+"""Steps on other links and numbers of devices, predicted from a measured step."""

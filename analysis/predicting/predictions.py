@@ -1,26 +1,23 @@
 """What a workload's step would be on several devices and a given link, and how fast that link needs to be."""
 
+import functools
+import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from factorbench.analysis.predicting import steps
-from factorbench.analysis.predicting.model import OneDeviceStep
-from factorbench.analysis.presenting import style
 from factorbench.design import values
 from factorbench.errors import BadInput, read_option
 from factorbench.links import choosing
 from factorbench.links.curve import Link, at_rate
+from factorbench.links.model import OneDeviceStep
 from factorbench.links.named import NAMED
 from factorbench.store.reader import Run
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Devices = int | Iterable[int]
 LinkText = str | os.PathLike[str]
@@ -28,6 +25,12 @@ DEVICES = (2, 4, 8)
 TARGET_EFFICIENCY = 0.95
 _MIN_RATE, _MAX_RATE = 1e3, 1e14
 """The bytes per second between which the slowest link is sought."""
+_RATE_COLUMNS = {
+    "bytes_per_second": "step_seconds",
+    "low_bytes_per_second": "low_seconds",
+    "high_bytes_per_second": "high_seconds",
+}
+"""The columns of `slowest_links`, each with the field of `Prediction` that its rate keeps efficient."""
 
 
 def predict(
@@ -42,20 +45,53 @@ def predict(
     pass, and `high_seconds` that they do not overlap at all; the two are bounds of a model and no confidence
     interval. `efficiency` is the one-device step over the predicted one.
     """
-    counts, chosen = _device_counts(devices), choose_links(links)
+    counts, chosen = device_counts(devices), choose_links(links)
     rows = []
-    for names, step in steps.from_source(source):
-        for count in counts:
-            for link in chosen:
-                prediction = step.on(link, count)
-                efficiency = step.step_seconds / prediction.step_seconds
-                rows.append(
-                    names
-                    | {"devices": count, "link": link.name}
-                    | prediction._asdict()
-                    | {"efficiency": efficiency, "one_device_seconds": step.step_seconds}
-                )
+    for (names, step), count, link in itertools.product(steps.from_source(source), counts, chosen):
+        prediction = step.on(link, count)
+        row = names | {"devices": count, "link": link.name} | prediction._asdict()
+        efficiency = step.step_seconds / prediction.step_seconds
+        rows.append(row | {"efficiency": efficiency, "one_device_seconds": step.step_seconds})
     return pd.DataFrame(rows)
+
+
+def predict_step_time(
+    cells: pd.DataFrame | Run, bytes_per_second: float | None = None, devices: int | None = None
+) -> pd.DataFrame:
+    """Add `predicted_step_seconds` at another bus bandwidth or device count, for the same batch on each device.
+
+    `cells` is a run with `profile: on`, or a table such as the report's mechanism.csv. A table has `step_seconds`,
+    `devices`, `bytes_per_second`, `latency_seconds`, and the lists `bucket_bytes` and `bucket_slack_seconds`, which
+    may be JSON text. The model is that of `predict`: it takes the measured link's cost out, and puts the other's in.
+    """
+    table = steps.on_several_devices(cells) if isinstance(cells, Run) else cells
+    if isinstance(cells, Run) and table.empty:
+        needs = "a run with `profile: on`, of a torch workload on several devices"
+        raise BadInput(f"{cells.path}: a prediction needs {needs}")
+    steps.check_table(table, "mechanism.csv", ["devices", "bytes_per_second", "latency_seconds"])
+    if (bytes_per_second is not None and not bytes_per_second > 0) or (devices is not None and devices < 1):
+        raise BadInput("a prediction needs `bytes_per_second` above zero, and one device or more")
+    for name in ("bucket_bytes", "bucket_slack_seconds"):
+        table = table.assign(**{name: table[name].map(functools.partial(steps.list_of_numbers, name))})
+    changes = {name: value for name, value in (("bytes_per_second", bytes_per_second), ("devices", devices)) if value}
+    return table.assign(predicted_step_seconds=[_moved(cell, cell | changes) for cell in table.to_dict("records")])
+
+
+def _moved(measured: Mapping[Any, Any], wanted: Mapping[Any, Any]) -> float:
+    """Predict the step of the `measured` cell on the link and the devices of the `wanted` one."""
+    old_link, new_link = (at_rate("", cell["bytes_per_second"], cell["latency_seconds"]) for cell in (measured, wanted))
+    return steps.of_row(measured).without(old_link, measured["devices"]).on(new_link, wanted["devices"]).step_seconds
+
+
+def checked(cells: pd.DataFrame) -> pd.DataFrame:
+    """Predict each measured cell from the first that is `like` it, given only its own link and device count."""
+    rows = []
+    for _, alike in cells.groupby(["workload", "like"], sort=False):
+        first, *others = alike.to_dict("records")
+        for cell in others:
+            rows.append((cell["workload"], first["cell"], cell["cell"], _moved(first, cell), cell["step_seconds"]))
+    table = pd.DataFrame(rows, columns=["workload", "from_cell", "cell", "predicted_seconds", "measured_seconds"])
+    return table.assign(error=table.predicted_seconds / table.measured_seconds - 1)
 
 
 def slowest_links(source: Run | pd.DataFrame, devices: Devices = DEVICES) -> pd.DataFrame:
@@ -66,47 +102,13 @@ def slowest_links(source: Run | pd.DataFrame, devices: Devices = DEVICES) -> pd.
     link is fast enough.
     """
     slowest_first = sorted(NAMED.values(), key=lambda link: link.bytes_per_second)
-    counts, rows = [count for count in _device_counts(devices) if count > 1], []
-    for names, step in steps.from_source(source):
-        for count in counts:
-            enough = (link for link in slowest_first if _is_efficient(step, link, count, "step_seconds"))
-            rows.append(
-                names
-                | {
-                    "devices": count,
-                    "bytes_per_second": _slowest_rate(step, count, "step_seconds"),
-                    "low_bytes_per_second": _slowest_rate(step, count, "low_seconds"),
-                    "high_bytes_per_second": _slowest_rate(step, count, "high_seconds"),
-                    "link": next((link.name for link in enough), None),
-                }
-            )
+    counts, rows = [count for count in device_counts(devices) if count > 1], []
+    for (names, step), count in itertools.product(steps.from_source(source), counts):
+        rates = {column: _slowest_rate(step, count, field) for column, field in _RATE_COLUMNS.items()}
+        longest_seconds = step.step_seconds / TARGET_EFFICIENCY
+        enough = (link.name for link in slowest_first if step.on(link, count).step_seconds <= longest_seconds)
+        rows.append(names | {"devices": count, **rates, "link": next(enough, None)})
     return pd.DataFrame(rows)
-
-
-def efficiency_plot(source: Run | pd.DataFrame, devices: int = 8, caption: str = "") -> "Figure":
-    """Plot predicted scaling efficiency against bus bandwidth, with the named links marked at their peaks."""
-    (count, *_), rows = _device_counts(devices), steps.from_source(source)
-    peaks = sorted((link.bytes_per_second / 1e9, link.name) for link in NAMED.values())
-    gigabytes_per_second = np.geomspace(0.01, 1000, 101)
-    caption = f"{caption}. " if caption else ""
-    caption += f"Predicted for {count} devices from one; a band spans full overlap to none."
-    with style.drawing(3.8 + 0.17 * math.ceil(len(rows) / 4), caption) as figure:
-        axes = figure.subplots()
-        for index, (names, step) in enumerate(rows):
-            predicted = [step.on(at_rate("", 1e9 * rate), count) for rate in gigabytes_per_second]
-            expected, best, worst = 100 * step.step_seconds / np.transpose(predicted)
-            look, label = style.series(index), " ".join(filter(None, names.values()))[:40]
-            axes.plot(gigabytes_per_second, expected, linewidth=1, markersize=3, markevery=10, label=label, **look)
-            axes.fill_between(gigabytes_per_second, worst, best, color=look["color"], alpha=0.1, linewidth=0)
-        axes.axhline(100 * TARGET_EFFICIENCY, color=style.GREY, linestyle="--", linewidth=0.8, label="95% of perfect")
-        for peak, name in peaks:
-            axes.axvline(peak, color=style.GREY, linestyle=":", linewidth=0.6)
-            axes.text(peak, 2, name, rotation=90, ha="right", va="bottom", fontsize=7, color=style.GREY)
-        axes.set(xscale="log", xlim=(0.01, 1000), ylim=(0, 102))
-        axes.set(xlabel="Bus bandwidth of the all-reduce (GB/s)", ylabel="Predicted scaling efficiency (%)")
-        style.plain_log_ticks(axes.xaxis)
-        figure.legend(loc="outside lower center", ncols=4, fontsize=7)
-    return figure
 
 
 def choose_links(links: LinkText | Iterable[LinkText]) -> list[Link]:
@@ -117,18 +119,13 @@ def choose_links(links: LinkText | Iterable[LinkText]) -> list[Link]:
     return list(dict.fromkeys(chosen))
 
 
-def _device_counts(devices: Devices) -> list[int]:
+def device_counts(devices: Devices) -> list[int]:
     listed = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else [devices]
     if not listed:
         raise BadInput("a prediction needs at least one number of devices")
     return list(
         dict.fromkeys(read_option("devices", count, lambda text: values.whole(text, 1, 100_000)) for count in listed)
     )
-
-
-def _is_efficient(step: OneDeviceStep, link: Link, devices: int, field: str) -> bool:
-    predicted_seconds: float = getattr(step.on(link, devices), field)
-    return step.step_seconds >= TARGET_EFFICIENCY * predicted_seconds
 
 
 def _slowest_rate(step: OneDeviceStep, devices: int, field: str) -> float:

@@ -41,7 +41,7 @@ def predict(
         "slowest_links": predictions.slowest_links(loaded, counts),
     }
     source = f"Predicted from one device. {findings.provenance(loaded)}"
-    notes = [*analysis.notes(loaded, steps.of_run(loaded))]
+    notes = [*analysis.notes(loaded, steps.on_one_device(loaded))]
     notes += [f"{chosen.name} stands for {chosen.description}." for chosen in predictions.choose_links(links)]
     warnings = [*damage_of(loaded), *analysis.left_out(loaded, tables["predictions"])]
     output.warn(warnings)

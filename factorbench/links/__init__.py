@@ -1,1 +1,1 @@
-"""Links between devices, each described by the time that an all-reduce takes on it. Ranks import this package."""
+"""Links between devices: the time that an all-reduce takes on each, and its cost to a step. Ranks import this."""

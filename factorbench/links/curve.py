@@ -69,7 +69,12 @@ class Link:
         return times[above - 1] + position * (times[above] - times[above - 1])
 
 
-def at_rate(name: str, bytes_per_second: float) -> Link:
-    """Return a link without latency, on which each device sends and receives at this rate."""
-    size = 1 << 30
-    return Link(name, "a stated rate, with no latency", "", 2, (size,), (size / bytes_per_second,))
+def at_rate(name: str, bytes_per_second: float, latency_seconds: float = 0) -> Link:
+    """Return a link on which each device sends and receives at this rate, after this latency."""
+    if not latency_seconds:
+        size = 1 << 30
+        return Link(name, "a stated rate, with no latency", "", 2, (size,), (size / bytes_per_second,))
+    # The curve is a straight line, which must reach beyond any message.
+    size = 1 << 50
+    seconds = latency_seconds, latency_seconds + size / bytes_per_second
+    return Link(name, "a stated rate and latency", "", 2, (0, size), seconds)

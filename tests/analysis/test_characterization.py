@@ -100,18 +100,6 @@ def test_amdahls_law_gives_back_its_serial_fraction():
     assert scaled.efficiency.tolist() == pytest.approx([1, 1 / 1.1, 1 / 1.7])
 
 
-def test_a_slower_link_costs_only_what_the_backward_pass_cannot_hide():
-    cell = {"step_seconds": 10, "devices": 2, "bytes_per_second": 100, "latency_seconds": 0}
-    cells = pd.DataFrame([cell | {"bucket_bytes": [100, 100], "bucket_slack_seconds": [3, 0]}])
-    predicted = lambda **more: analysis.predict_step_time(cells, **more).predicted_step_seconds[0]  # noqa: E731
-    assert [predicted(), predicted(bytes_per_second=50), predicted(bytes_per_second=20), predicted(devices=4)] == [
-        10,
-        11,
-        16,
-        10.5,
-    ]
-
-
 def brute_force(times, devices):
     best = np.inf
     for counts in itertools.product(*times):

@@ -42,6 +42,33 @@ def test_a_host_bound_steps_slack_hides_a_link_until_it_is_used_up():
     assert milliseconds(table(busy_share=0.4), 2, "100MB/s") == [324, 332, 400]
 
 
+def test_a_step_on_one_device_and_the_same_step_on_two_give_the_same_prediction():
+    # At 1 GB/s on two devices, the last bucket's 20 ms and half of the first's 10 ms show: 125 ms.
+    on_two = table(step_seconds=0.125, devices=2, bytes_per_second=1e9, latency_seconds=0)
+    # At 100 MB/s on four, the buckets take 150 and 300 ms. Of those, 40 overlap and count half: 100 + 410 + 20 ms.
+    assert analysis.predict(table(), 4, "100MB/s").step_seconds[0] == pytest.approx(0.53)
+    assert analysis.predict_step_time(on_two, 1e8, 4).predicted_step_seconds[0] == pytest.approx(0.53)
+    assert analysis.predict_step_time(on_two, devices=1).predicted_step_seconds[0] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("latency_seconds", "changes", "expected"),
+    [
+        # Each bucket takes 1 s, and the first is hidden, so the link costs 1 + 1/2 s of the measured 10.
+        (0, {}, 10),
+        (0, {"bytes_per_second": 50}, 8.5 + 2 + 2 / 2),
+        (0, {"bytes_per_second": 20}, 8.5 + 7 + 3 / 2),
+        (0, {"devices": 4}, 8.5 + 1.5 + 1.5 / 2),
+        # With the latency, each takes 2 s on two devices and 2.5 s on four.
+        (1, {"devices": 4}, 7 + 2.5 + 2.5 / 2),
+    ],
+)
+def test_a_slower_link_costs_its_tail_and_half_of_what_the_backward_pass_hides(latency_seconds, changes, expected):
+    cell = {"step_seconds": 10, "devices": 2, "bytes_per_second": 100, "latency_seconds": latency_seconds}
+    cells = pd.DataFrame([cell | {"bucket_bytes": [100, 100], "bucket_slack_seconds": [3, 0]}])
+    assert analysis.predict_step_time(cells, **changes).predicted_step_seconds[0] == pytest.approx(expected)
+
+
 def test_the_slowest_link_keeps_exactly_95_percent():
     (row,) = analysis.slowest_links(table(), 2).itertuples()
     allowed_seconds = 0.1 / 0.95 - 0.1
