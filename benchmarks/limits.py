@@ -19,6 +19,7 @@ from pathlib import Path
 
 _ADDRESS_SPACE_BYTES = 3_000_000 * 1024
 _EFFECTS = ("effects", "{}", "--response", "seconds", "--factors", "level", "--block", "block", "--json")
+_BY_WORKLOAD = (*_EFFECTS[:-1], "--by", "workload")
 _HEADER = "block,level,seconds\n"
 
 
@@ -42,6 +43,12 @@ def _write_rows(path: Path, count: int) -> None:
 
 def _write_levels(path: Path, count: int) -> None:
     _write_times(path, 5, count)
+
+
+def _write_workloads(path: Path, count: int) -> None:
+    draws = random.Random(0)
+    rows = (f"workload{workload},{_row(index, 2, draws)}" for workload in range(count) for index in range(10))
+    _write(path, itertools.chain([f"workload,{_HEADER}"], rows))
 
 
 def _write_compressible(path: Path, megabytes: int) -> None:
@@ -87,6 +94,8 @@ class Case:
 CASES = {
     "rows": Case("times.csv", _write_rows, _EFFECTS, (10_000, 100_000, 1_000_000), (1_100_000,)),
     "levels": Case("times.csv", _write_levels, _EFFECTS, (20, 200, 2_000), (20_000,)),
+    "values of --by": Case("times.csv", _write_workloads, (*_BY_WORKLOAD, "--json"), (100, 1_000, 10_000), (11_000,)),
+    "values of --by, in the terminal": Case("times.csv", _write_workloads, _BY_WORKLOAD, (10_000,), ()),
     "MB in a csv.gz": Case("times.csv.gz", _write_compressible, _EFFECTS, (1, 10, 130), (210,)),
     "xlsx rows, with a stray cell": Case("times.xlsx", _write_workbook, _EFFECTS, (5_000, 50_000), ()),
     "jobs": Case(

@@ -6,7 +6,7 @@ import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import contrasts, diagnostics, effects, variance
-from factorbench.analysis.estimating.intervals import Method
+from factorbench.analysis.estimating.intervals import Method, exponential
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures, words
 from factorbench.analysis.presenting.columns import (
@@ -69,10 +69,9 @@ def _effect_columns(findings: Findings) -> Columns:
     times: dict[tuple[str | None, ...], list[str]] = {}
     for effect in findings.main if findings.source_run and not findings.study.linear else ():
         if effect.estimate and (effect.cells.per in ("step", "optimizer_step") or effect.cells.measure == "wall_time"):
-            used, weights = effect.contrast.used_and_weights
-            baseline_seconds = effects.exponential(effect.estimator.mean(used[weights < 0]))
+            baseline_seconds = exponential(effect.baseline_mean)
             # Scaling by the ratio keeps the three numbers consistent where a block lacks one of the levels.
-            both = baseline_seconds, baseline_seconds * effects.exponential(effect.estimate.value)
+            both = baseline_seconds, baseline_seconds * exponential(effect.estimate.value)
             times[tuple(effect.labels[name] for name in effects.MAIN_LABELS)] = list(map(words.duration, both))
 
     def time_of(position: int) -> Column:

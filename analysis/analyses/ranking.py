@@ -7,7 +7,7 @@ import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
-from factorbench.analysis.estimating import effects
+from factorbench.analysis.estimating.intervals import exponential
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field
@@ -34,18 +34,12 @@ def _fastest_cells(findings: Findings) -> pd.DataFrame | None:
         fastest = int(logs.columns.to_numpy()[logs.sub(logs.mean(axis=1), axis=0).mean().argmin()])
         # The cells are sorted, so the first is the baseline wherever that ran.
         paired = (logs[fastest] - logs[0]).dropna()
-        fastest_name, first_name = (
-            ", ".join(
-                f"{name}={levels[code]}" for name, levels, code in zip(cells.factors, cells.levels, codes, strict=True)
-            )
-            for codes in cells.codes[[fastest, 0]]
-        )
         rows.append(
             {
                 "workload": cells.workload,
-                "cell": fastest_name,
-                "against": first_name,
-                "ratio": effects.exponential(paired.mean()),
+                "cell": cells.in_words(enumerate(cells.codes[fastest])),
+                "against": cells.in_words(enumerate(cells.codes[0])),
+                "ratio": exponential(paired.mean()),
                 "n": len(paired),
                 "cells": len(cells.codes),
             }

@@ -25,7 +25,7 @@ def _with_interval(name: str, values: "pd.Series[float]", over: "pd.Series[float
     if over is not None:
         share = values.mean() / over.mean()
         values = share + (values - share * over) / over.mean()
-    estimate = intervals.over_blocks(dict(enumerate(values)))
+    estimate = intervals.mean_of(values)
     return dict(zip((name, f"{name}_low", f"{name}_high"), estimate.within(), strict=True))
 
 

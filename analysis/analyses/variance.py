@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table, once
@@ -28,8 +29,10 @@ def _variance(findings: Findings) -> pd.DataFrame:
     if findings.source_run is not None:
         return variance.between_and_within(_turn_logs(findings))
     # A table has no turns, so its blocks stand for the launches and the rows of a block for the turns.
-    repeats = [cells.rows.assign(workload=cells.workload, launch=cells.rows.block) for cells in findings.study.parts]
-    return variance.between_and_within(pd.concat(repeats))
+    parts = findings.study.parts
+    y, cell, launch = (np.concatenate([vars(cells.rows)[name] for cells in parts]) for name in ("y", "cell", "block"))
+    workload = pd.Index([cells.workload for cells in parts]).repeat([len(cells.rows.y) for cells in parts])
+    return variance.between_and_within(pd.DataFrame({"workload": workload, "cell": cell, "launch": launch, "y": y}))
 
 
 def _columns(findings: Findings) -> Columns:

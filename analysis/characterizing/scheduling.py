@@ -11,7 +11,7 @@ import pandas as pd
 from factorbench.analysis.characterizing import list_scheduling
 from factorbench.analysis.characterizing.list_scheduling import Order, Times
 from factorbench.analysis.estimating import intervals, limits
-from factorbench.analysis.estimating.effects import exponential
+from factorbench.analysis.estimating.intervals import exponential
 from factorbench.analysis.presenting import style
 from factorbench.errors import BadInput
 

@@ -11,7 +11,7 @@ import yaml
 
 from factorbench.analysis.comparing.diff_inputs import Side
 from factorbench.analysis.estimating import intervals, verdicts
-from factorbench.analysis.estimating.effects import exponential
+from factorbench.analysis.estimating.intervals import exponential
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput
 from factorbench.hardware.snapshot import HostFacts
@@ -82,7 +82,7 @@ def _without_case_or_spaces(value: str | None) -> str | None:
 
 
 def _mean_log(side: Side, subject: str) -> intervals.Estimate:
-    mean = intervals.over_blocks(dict(enumerate(map(math.log, side.times[subject]))))
+    mean = intervals.mean_of(map(math.log, side.times[subject]))
     return intervals.with_rounding(mean, side.rounding.get(subject), np.zeros(1, np.intp), np.ones(1))
 
 

@@ -1,5 +1,6 @@
 """The form in which the estimators take their data, whether it came from a run or from a user's table."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,15 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """One workload's included rows, before the repeats inside a block are averaged. The fields are as in `Cells`."""
+
+    y: Floats
+    cell: Codes
+    block: Codes
+
+
+@dataclass(frozen=True)
 class Cells:
     """One workload's observations: one for each block and cell or, without blocks, one for each row."""
 
@@ -43,8 +53,9 @@ class Cells:
     """The index of each observation's block, or None if there are no blocks."""
     blocks: tuple[object, ...]
     """The name of each block."""
-    rows: pd.DataFrame
-    """The included rows, with their `y`, `cell`, `block` and evidence."""
+    rows: Rows
+    trials: pd.DataFrame
+    """The trial behind each of the `rows`. It is empty if they came from a user's table."""
     measure: str = ""
     resolution: Floats | None = None
     """The distance below `y` at which each cell's truth may lie, because its target is evaluated only now and then."""
@@ -56,6 +67,15 @@ class Cells:
     may_be_fraction: bool = False
     """Whether a level that has no cell to be paired with may be estimated from the other cells."""
 
+    def in_words(self, levels: Iterable[tuple[int, int]]) -> str:
+        """Return some factors' levels, each given as a pair of indices, as text such as `a=1, b=2`."""
+        return ", ".join(f"{self.factors[factor]}={self.levels[factor][level]}" for factor, level in levels)
+
+    @property
+    def varied(self) -> list[int]:
+        """The factors that have more than one level."""
+        return [factor for factor, levels in enumerate(self.levels) if len(levels) > 1]
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -66,8 +86,6 @@ class Experiment:
     higher_is_better: bool = False
     margin: float = DEFAULT_MARGIN
     order: int | None = None
-    cautious: bool = True
-    """Whether to allow for rounding, single observations and crossovers. Only version 1 of the method does not."""
     pools_one_block: bool = False
     """Whether `order` was chosen for a run of one block, which would otherwise have no interval."""
     is_fractional: bool = False

@@ -87,35 +87,31 @@ def _completed(contrast: Contrast, fraction: Fraction) -> Contrast:
     return replace(contrast, fitted=weights, aliases=fraction.aliases(contrast.changed, weights))
 
 
-def _varied(cells: Cells) -> list[int]:
-    return [factor for factor, levels in enumerate(cells.levels) if len(levels) > 1]
-
-
 def main(cells: Cells) -> Iterator[Contrast]:
     """Yield a contrast for each level of each factor against its baseline."""
     fraction = Fraction(cells)
-    for factor in _varied(cells):
+    for factor in cells.varied:
         yield from (_completed(contrast, fraction) for contrast in _contrasts(cells, (factor,)))
 
 
 def interactions(cells: Cells) -> Iterator[Contrast]:
     """Yield a contrast for each pair of changes in two factors."""
-    is_fraction = any(contrast.fitted is not None for contrast in main(cells)) if len(_varied(cells)) > 2 else False
+    is_fraction = len(cells.varied) > 2 and any(contrast.fitted is not None for contrast in main(cells))
     fraction = Fraction(cells)
-    for pair in itertools.combinations(_varied(cells), 2):
+    for pair in itertools.combinations(cells.varied, 2):
         for contrast in _contrasts(cells, pair):
             yield _completed(contrast, fraction) if is_fraction else contrast
 
 
 def simple(cells: Cells) -> Iterator[Contrast]:
     """Yield a contrast for each change at each level of another factor."""
-    for factor, given in itertools.permutations(_varied(cells), 2):
+    for factor, given in itertools.permutations(cells.varied, 2):
         yield from _contrasts(cells, (factor,), (given,))
 
 
 def count(cells: Cells) -> dict[object, int]:
     """Count what `main`, `interactions` and `simple` would each give, without making any of it."""
-    moves = [len(cells.levels[factor]) - 1 for factor in _varied(cells)]
+    moves = [len(cells.levels[factor]) - 1 for factor in cells.varied]
     return {
         main: sum(moves),
         interactions: sum(map(math.prod, itertools.combinations(moves, 2))),
@@ -142,4 +138,4 @@ def averaged_over(cells: Cells, contrast: Contrast) -> str:
 
     if math.prod(map(len, used)) == len(contrast.over):
         return ", ".join(map(named, others, used))
-    return "; ".join(", ".join(map(named, others, ([code] for code in combination))) for combination in contrast.over)
+    return "; ".join(cells.in_words(zip(others, combination, strict=True)) for combination in contrast.over)

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from factorbench.analysis.estimating import contrasts, effects, experiment, intervals, measures, verdicts
-from factorbench.analysis.estimating.effects import Effect, exponential
-from factorbench.analysis.estimating.intervals import Estimate
+from factorbench.analysis.estimating.effects import Effect
+from factorbench.analysis.estimating.intervals import Estimate, exponential
 from factorbench.design.factors import emulation
 from factorbench.store.reader import Run, worst
 

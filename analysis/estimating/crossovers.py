@@ -64,7 +64,7 @@ def _splits(cells: Cells, contrast: Contrast, estimator: Estimator, every_combin
         for row, combination in enumerate(contrast.over):
             sets.setdefault(tuple((others[at], combination[at]) for at in split), []).append(row)
         yield [
-            Part(", ".join(f"{cells.factors[factor]}={cells.levels[factor][level]}" for factor, level in at), estimate)
+            Part(cells.in_words(at), estimate)
             for at, rows in sets.items()
             if (estimate := estimator.estimate(*contrasts.weighted(contrast.sets[rows])))
         ]

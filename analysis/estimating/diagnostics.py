@@ -9,7 +9,8 @@ from scipy import special
 
 from factorbench.analysis.estimating import intervals
 from factorbench.analysis.estimating.cells import Floats
-from factorbench.analysis.estimating.effects import MAIN_LABELS, Effect, exponential
+from factorbench.analysis.estimating.effects import MAIN_LABELS, Effect
+from factorbench.analysis.estimating.intervals import exponential
 from factorbench.store.reader import in_words
 
 _FEWEST_BLOCKS = 5
@@ -70,7 +71,7 @@ def unsettled(logs: pd.DataFrame) -> Iterator[str]:
     early = logs[logs.turn <= third].groupby(["workload", "cell", "launch"]).y.median()
     late = logs[logs.turn > last - third].groupby(["workload", "cell", "launch"]).y.median()
     for (workload, cell), changes in (late - early).reset_index().groupby(["workload", "cell"]):
-        drift = intervals.over_blocks(dict(enumerate(changes.y)))
+        drift = intervals.mean_of(changes.y)
         if drift.n < 3:
             moved = bool((changes.y.abs() > _LONE_DRIFT).all())
         else:

@@ -10,16 +10,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from factorbench.analysis.estimating import limits, measures, quality, resolution, terms
-from factorbench.analysis.estimating.cells import Cells, Codes, Experiment, Floats
+from factorbench.analysis.estimating.cells import Cells, Experiment, Floats, Rows
 from factorbench.design.factors.compiler import in_framework
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput, unknown
 from factorbench.store import limited_by
 from factorbench.store.reader import Run, column_of
-
-_CARRIED = ("reached", "quality_steps", "quality_seconds", "every_steps", "limited_by", "gpu_busy_share", "emulated")
-"""The columns of a run's trials that qualify an estimate, beside the evidence."""
-
 
 ONE_BLOCK_ORDER = 2
 
@@ -107,10 +103,9 @@ def _pools_one_block(study: Experiment) -> bool:
 
 def _described(run: Run, cells: Cells, linear: bool, options: Options) -> Cells:
     """Add what a run knows of its measure: what a step time is the time of, or how a printed number was rounded."""
-    trials = run.trials.loc[cells.rows.index]
     if cells.measure == "step_time":
-        return replace(cells, per=measures.per(run, trials))
-    rounding = measures.rounding(run, trials, cells.rows.cell.to_numpy(), linear, options.get("resolution"))
+        return replace(cells, per=measures.per(run, cells.trials))
+    rounding = measures.rounding(run, cells.trials, cells.rows.cell, linear, options.get("resolution"))
     return replace(cells, rounding=rounding)
 
 
@@ -148,39 +143,57 @@ def _shaped(
             raise BadInput(unknown(f"level of {name}", str(level), ordered[name]))
         ordered[name] = list(dict.fromkeys([first, *ordered[name]]))
 
-    carried = [name for name in table.columns if of_run and (name.startswith("evidence") or name in _CARRIED)]
-    rows = table[carried].assign(y=y, block=table[block].to_numpy() if block else 0)
-    rows = rows if of_run else rows.reset_index(drop=True)
+    block_codes, block_names = pd.factorize(table[block] if block else np.zeros(len(table)))
+    blocks, no_trials = block_names.tolist(), pd.DataFrame()
     if by:
         limits.check(len(ordered[by]), limits.MAX_WORKLOADS, f"values of {by}", "is it an id, and no workload?")
     positions: Mapping[Any, Any] = (
         pd.Series(names[by]).groupby(names[by]).indices if by else {None: np.arange(len(table))}
     )
-    ranks = {name: pd.Index(ordered[name]).get_indexer(pd.Index(names[name])) for name in factors}
+    by_factor = [pd.Index(ordered[name]).get_indexer(pd.Index(names[name])) for name in factors]
+    ranks = np.array(by_factor, np.intp).reshape(len(factors), len(table)).T
+    distinct_ranks, combination = np.unique(ranks, axis=0, return_inverse=True)
     factor_names = tuple(name.removeprefix("factor.") if of_run else name for name in factors)
     parts, cell_count = [], 0
     for workload in ordered[by] if by else [None]:
         if not len(members := positions.get(workload, np.empty(0, np.intp))):
             continue
         # A level whose trials all failed is still a level, and still the baseline.
-        present = {name: np.unique(ranks[name][members]) for name in factors}
-        for name in () if of_run else factors:
-            limits.check(len(present[name]), limits.MAX_LEVELS, f"levels of {name}", "is it an id, and no factor?")
-        levels = tuple(tuple(ordered[name][rank] for rank in present[name]) for name in factors)
+        present = [np.unique(column) for column in ranks[members].T]
+        levels = tuple(tuple(ordered[name][rank] for rank in own) for name, own in zip(factors, present, strict=True))
+        for name, own in () if of_run else zip(factors, present, strict=True):
+            limits.check(len(own), limits.MAX_LEVELS, f"levels of {name}", "is it an id, and no factor?")
         members = members[~np.isnan(y[members])]
-        columns = [np.searchsorted(present[name], ranks[name][members]) for name in factors]
-        coded = np.array(columns, np.intp).reshape(len(factors), len(members)).T
-        cells = _cells(workload, factor_names, levels, coded, rows.iloc[members], block is not None)
-        terms.check_width(cells, options.get("order") or 1)
-        rounding = None
+        combinations, cell = np.unique(combination[members], return_inverse=True)
+        codes = distinct_ranks[combinations]
+        for factor, own in enumerate(present):
+            codes[:, factor] = np.searchsorted(own, codes[:, factor])
+        own_block, own_blocks = pd.factorize(block_codes[members])
+        rows, rounding = Rows(y[members], cell.reshape(-1), own_block), None
         if not of_run:
-            cell_count += len(cells.codes)
+            cell_count += len(codes)
             limits.check(cell_count, limits.MAX_CELLS, "or more cells", "name fewer factors, or split the table")
-            launches = cells.rows.block.to_numpy() if block else None
-            readings = resolution.Readings(values[members], cells.rows.cell.to_numpy(), launches)
+            readings = resolution.Readings(values[members], rows.cell, rows.block if block else None)
             rounding = resolution.of(readings, linear, options.get("resolution"))
-        cells = replace(cells, first_stage=options.get("first_stage"), may_be_fraction=not of_run)
-        parts.append(replace(cells, measure=response, rounding=rounding))
+        observed = _block_means(rows, len(codes)) if block else rows
+        cells = Cells(
+            workload=workload,
+            factors=factor_names,
+            levels=levels,
+            codes=codes,
+            cell=observed.cell,
+            y=observed.y,
+            block=observed.block if block else None,
+            blocks=tuple(blocks[code] for code in own_blocks) if block else (),
+            rows=rows,
+            trials=table.iloc[members] if of_run else no_trials,
+            measure=response,
+            rounding=rounding,
+            first_stage=options.get("first_stage"),
+            may_be_fraction=not of_run,
+        )
+        terms.check_width(cells, options.get("order") or 1)
+        parts.append(cells)
     return Experiment(
         tuple(parts), linear, higher_is_better, options.get("margin", DEFAULT_MARGIN), options.get("order")
     )
@@ -224,22 +237,8 @@ def _place(wrong: "pd.Series[bool]") -> str:
     return str(first) if wrong.index.name == "place" else f"row {first}"
 
 
-def _cells(
-    workload: str | None,
-    factors: tuple[str, ...],
-    levels: tuple[tuple[str, ...], ...],
-    coded: Codes,
-    rows: pd.DataFrame,
-    blocked: bool,
-) -> Cells:
-    codes, cell = np.unique(coded, axis=0, return_inverse=True)
-    block, blocks = pd.factorize(rows.block)
-    rows = rows.assign(cell=cell.reshape(-1), block=block)
-    if not blocked:
-        return Cells(workload, factors, levels, codes, rows.cell.to_numpy(), rows.y.to_numpy(), None, (), rows)
-    # Repeats inside a block share its noise, so together they are one observation.
-    pairs, first, pair = np.unique(block * len(codes) + cell.reshape(-1), return_index=True, return_inverse=True)
-    y = rows.y.to_numpy()
-    means = y[first] + np.bincount(pair, y - y[first][pair]) / np.bincount(pair)
-    observed = pairs % max(1, len(codes)), means, pairs // max(1, len(codes))
-    return Cells(workload, factors, levels, codes, *observed, tuple(blocks.tolist()), rows)
+def _block_means(rows: Rows, cell_count: int) -> Rows:
+    """Average the repeats of a cell inside a block. They share its noise, so together they are one observation."""
+    pairs, first, pair = np.unique(rows.block * cell_count + rows.cell, return_index=True, return_inverse=True)
+    means = rows.y[first] + np.bincount(pair, rows.y - rows.y[first][pair]) / np.bincount(pair)
+    return Rows(means, pairs % max(1, cell_count), pairs // max(1, cell_count))

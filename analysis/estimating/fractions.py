@@ -13,6 +13,7 @@ import numpy as np
 
 from factorbench.analysis.estimating import terms
 from factorbench.analysis.estimating.cells import Cells, Floats
+from factorbench.analysis.estimating.least_squares import dense
 
 _MAX_COLUMNS, _MAX_CELLS = 128, 4096
 _MAX_TERMS = 5000
@@ -23,10 +24,7 @@ _MAX_FACTORS_FOR_INTERACTIONS = 24
 class Fraction:
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
-        self._varied = [factor for (factor,) in terms.up_to(cells, 1)]
-        self._offsets = dict(
-            zip(self._varied, itertools.accumulate([1, *map(self._width, self._varied)]), strict=False)
-        )
+        self._varied = cells.varied
 
     def _width(self, factor: int) -> int:
         return terms.width(self._cells, (factor,))
@@ -38,7 +36,7 @@ class Fraction:
         width = 1 + sum(map(self._width, self._varied))
         if not cells.may_be_fraction or width > _MAX_COLUMNS or not 2 < len(cells.codes) <= _MAX_CELLS:
             return None
-        columns = [terms.columns(cells, (factor,)).toarray() for factor in self._varied]
+        columns = [dense(terms.columns(cells, (factor,))) for factor in self._varied]
         return np.hstack([np.ones((len(cells.codes), 1)), *columns])
 
     def weights(self, changed: Mapping[int, int]) -> Floats | None:
@@ -48,13 +46,13 @@ class Fraction:
             return None
         if len(changed) == 1:
             ((factor, level),) = changed.items()
-            column = self._offsets[factor] + level - 1
+            column = sum(self._width(earlier) for earlier in self._varied if earlier < factor) + level
         else:
             (first, first_level), (second, second_level) = changed.items()
             if self._width(first) * self._width(second) > _MAX_COLUMNS:
                 return None
             column = model.shape[1] + (first_level - 1) * self._width(second) + second_level - 1
-            model = np.hstack([model, terms.columns(self._cells, (first, second)).toarray()])
+            model = np.hstack([model, dense(terms.columns(self._cells, (first, second)))])
         wanted = np.eye(model.shape[1])[column]
         weights = np.linalg.lstsq(model.T, wanted, rcond=None)[0]
         if not np.allclose(weights @ model, wanted, atol=1e-8):

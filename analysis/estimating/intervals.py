@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse, special
+from scipy import special
 
 from factorbench.analysis.estimating import least_squares, terms
 from factorbench.analysis.estimating.cells import Cells, Codes, Floats, Rounding
-from factorbench.analysis.estimating.least_squares import Fit, Sparse
+from factorbench.analysis.estimating.least_squares import Fit, Matrix, side_by_side
 
 ALPHA = 0.05
 _NOISIER_ALPHA = 0.005
@@ -61,6 +61,15 @@ class Estimate:
         value, low, high = np.clip([self.value, *self.interval], least, most).tolist()
         return value, low, high
 
+    def as_ratio(self) -> dict[str, float]:
+        """Return the columns `ratio`, `low` and `high` for an estimate of a ratio's log."""
+        return dict(zip(("ratio", "low", "high"), map(exponential, (self.value, *self.interval)), strict=True))
+
+
+def exponential(value: float) -> float:
+    """Return exp(value) without overflow, since two very different blocks can give an interval that no float holds."""
+    return math.exp(min(max(value, -700), 700)) if not math.isnan(value) else value
+
 
 def over_blocks(by_block: dict[object, float], first_stage: int | None = None) -> Estimate:
     """Return the mean of one value for each block, with the standard error for a t interval.
@@ -96,9 +105,8 @@ def _turned_noisier(values: Floats, first_stage: int) -> bool:
 
 def geometric_mean(values: Sequence[float]) -> tuple[float, float, float]:
     """Return the geometric mean of rates or times, and its interval. On the log scale no bound can be negative."""
-    mean = over_blocks(dict(enumerate(map(math.log, values))))
-    low, high = mean.interval
-    return math.exp(mean.value), math.exp(low), math.exp(high)
+    mean, low, high = mean_of(map(math.log, values)).as_ratio().values()
+    return mean, low, high
 
 
 def difference(one: Estimate, other: Estimate) -> Estimate:
@@ -115,9 +123,9 @@ def difference(one: Estimate, other: Estimate) -> Estimate:
 def _welch(variances: Floats, degrees_of_freedom: Floats) -> tuple[float, float]:
     """Return the standard error of a sum of independent terms, and its degrees of freedom."""
     total = float(variances.sum())
-    return math.sqrt(total), total**2 / float((variances**2 / degrees_of_freedom).sum()) if total else float(
-        degrees_of_freedom.sum()
-    )
+    if not total:
+        return 0.0, float(degrees_of_freedom.sum())
+    return math.sqrt(total), total**2 / float((variances**2 / degrees_of_freedom).sum())
 
 
 def with_rounding(estimate: Estimate, rounding: Rounding | None, used: Codes, weights: Floats) -> Estimate:
@@ -137,8 +145,8 @@ def with_rounding(estimate: Estimate, rounding: Rounding | None, used: Codes, we
 class Estimator:
     """Estimates weighted sums of one workload's cells, each in a time that depends on its own cells alone."""
 
-    def __init__(self, cells: Cells, order: int | None = None, cautious: bool = True) -> None:
-        self._cells, self._order, self._cautious = cells, order, cautious
+    def __init__(self, cells: Cells, order: int | None = None) -> None:
+        self._cells, self._order = cells, order
         # Values such as 1000000000000.4 lose their last digits in a sum unless they are centred first.
         self._y = cells.y - (cells.y[0] if len(cells.y) else 0)
         self._counts = np.bincount(cells.cell, minlength=len(cells.codes))
@@ -155,7 +163,7 @@ class Estimator:
         if estimate is None or math.isnan(estimate.error):
             return estimate
         if self._cells.resolution is None:
-            return with_rounding(estimate, self._cells.rounding if self._cautious else None, used, weights)
+            return with_rounding(estimate, self._cells.rounding, used, weights)
         # At worst, every cell on one side of the contrast lies as low as it can.
         coarse = self._cells.resolution[used]
         finest = max(float(weights.clip(0) @ coarse), float(-weights.clip(max=0) @ coarse))
@@ -208,7 +216,7 @@ class Estimator:
 
         A cell that was seen once may be far noisier than the others, and nothing would show it.
         """
-        return not self._cautious or bool(self._repeated[used].all())
+        return bool(self._repeated[used].all())
 
     @cached_property
     def _repeated(self) -> NDArray[np.bool_]:
@@ -222,12 +230,12 @@ class Estimator:
         return np.asarray(np.all([np.bincount(levels, counts)[levels] > 1 for levels in cells.codes.T], axis=0))
 
     @cached_property
-    def _model(self) -> tuple[Sparse, Fit]:
+    def _model(self) -> tuple[Matrix, Fit]:
         cells = self._cells
         if self._order is None:
-            of_cells = least_squares.indicators(np.arange(len(cells.codes)), len(cells.codes))
+            of_cells = least_squares.indicators(np.arange(len(cells.codes)), len(cells.codes), len(cells.y))
         else:
-            of_cells = sparse.hstack([terms.columns(cells, term) for term in terms.up_to(cells, self._order)], "csr")
+            of_cells = side_by_side([terms.columns(cells, term) for term in terms.up_to(cells, self._order)])
         return of_cells, least_squares.fit(of_cells[cells.cell], self._y, cells.block)
 
     def _from_model(self, used: Codes, weights: Floats, n: int) -> Estimate | None:

@@ -1,5 +1,6 @@
 """Least squares with a constant for each group of observations, such as a block, which needs no column."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,10 @@ from scipy import sparse
 from factorbench.analysis.estimating import limits
 from factorbench.analysis.estimating.cells import Codes, Floats
 
-Sparse = Any
-"""A `scipy.sparse.csr_array`, for which SciPy has no annotations."""
+Matrix = Any
+"""A NumPy array if it is small, and otherwise a `scipy.sparse.csr_array`, for which SciPy has no annotations."""
+_MAX_DENSE_ENTRIES = 4096
+"""Up to this size, setting up a sparse matrix takes longer than all of the arithmetic on a dense one."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,28 @@ class Fit:
     degrees_of_freedom: int
 
 
-def indicators(codes: Codes, width: int) -> Sparse:
-    """Return a row for each code, with a one in that code's column. A negative code gives a row of zeros."""
+def indicators(codes: Codes, width: int, observations: int) -> Matrix:
+    """Return a row for each code, with a one in that code's column. A negative code gives a row of zeros.
+
+    `observations` is the number of rows that the matrix will have once its rows are repeated for a fit.
+    """
+    if observations * width <= _MAX_DENSE_ENTRIES:
+        return (codes[:, None] == np.arange(width)).astype(float)
     (rows,) = np.nonzero(codes >= 0)
     return sparse.csr_array((np.ones(len(rows)), (rows, codes[rows])), shape=(len(codes), width))
 
 
-def fit(x: Sparse, y: Floats, group: Codes | None) -> Fit:
+def side_by_side(parts: Sequence[Matrix]) -> Matrix:
+    if any(map(sparse.issparse, parts)):
+        return sparse.hstack(list(map(sparse.csr_array, parts)), "csr")
+    return np.hstack(parts)
+
+
+def dense(matrix: Matrix) -> Floats:
+    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+
+
+def fit(x: Matrix, y: Floats, group: Codes | None) -> Fit:
     """Fit `y` to the columns of `x` and a constant for each group. Time is linear in the observations and groups."""
     limits.check(
         x.shape[1], limits.MAX_MODEL_COLUMNS, "parameters to fit together", "use fewer levels, or a lower --order"
@@ -41,9 +59,12 @@ def fit(x: Sparse, y: Floats, group: Codes | None) -> Fit:
     def centred(values: Floats) -> Floats:
         return np.asarray(values - (np.bincount(group, values) / sizes)[group])
 
-    sums = indicators(group, len(sizes)).T @ x
-    products = (x.T @ x).toarray()
-    strengths, directions = np.linalg.eigh(products - (sums.T @ sums.multiply(1 / sizes[:, None])).toarray())
+    if not x.shape[1]:
+        # An analysis of variance makes many such fits, which need no algebra.
+        return Fit(np.empty(0), np.empty((0, 0)), np.empty((0, 0)), float((centred(y) ** 2).sum()), len(y) - len(sizes))
+    sums = indicators(group, len(sizes), len(y)).T @ x
+    products = dense(x.T @ x)
+    strengths, directions = np.linalg.eigh(products - dense(sums.T @ (sums * (1 / sizes[:, None]))))
     # A column that the groups or the other columns explain leaves only rounding errors, which must not count.
     seen = strengths > 1e-10 * products.diagonal().max(initial=1)
     inverse = directions[:, seen] / strengths[seen] @ directions[:, seen].T

@@ -9,7 +9,7 @@ from scipy import special
 
 from factorbench.analysis.estimating import contrasts, effects, experiment
 from factorbench.analysis.estimating.effects import Effect
-from factorbench.analysis.estimating.intervals import ALPHA, Estimate, Method
+from factorbench.analysis.estimating.intervals import ALPHA, Estimate, Method, exponential
 from factorbench.design.stopping import Precision
 from factorbench.errors import BadInput
 from factorbench.store.reader import Run
@@ -19,7 +19,7 @@ _MIN_TURNS = 3
 
 def half_width(estimate: Estimate) -> float:
     """Return the share by which the interval of a ratio reaches above it, or NaN if there is no interval."""
-    return effects.exponential(estimate.interval[1] - estimate.value) - 1
+    return exponential(estimate.interval[1] - estimate.value) - 1
 
 
 def is_narrow(estimate: Estimate, until: float, first_stage: int) -> bool:
@@ -60,7 +60,7 @@ def _half_width_after(spreads: Sequence[tuple[Estimate, float]], first_stage: in
         if first_stage and (estimate.method is Method.TWO_STAGES or estimate.n < first_stage):
             degrees_of_freedom = min(blocks, first_stage) - 1
         quantile = float(special.stdtrit(degrees_of_freedom, 1 - ALPHA / 2))
-        widths.append(effects.exponential(quantile * spread / math.sqrt(blocks) + estimate.slack) - 1)
+        widths.append(exponential(quantile * spread / math.sqrt(blocks) + estimate.slack) - 1)
     return float(np.max(widths)) if widths else math.nan
 
 
@@ -74,8 +74,7 @@ def _spread(effect: Effect, run: Run) -> float:
 def _spread_of_turns(effect: Effect, run: Run) -> float:
     """Return the noise that the last block's turns leave in the contrast. Launches may differ by more than that."""
     rows, (used, weights) = effect.cells.rows, effect.contrast.used_and_weights
-    rows = rows[rows.block == rows.block.max()]
-    trials = run.trials.loc[rows.index].set_index(rows.cell).reindex(used)
+    trials = effect.cells.trials.set_index(rows.cell)[rows.block == rows.block.max()].reindex(used)
     turns = run.turns[run.turns.trial.isin(trials.trial) & (run.turns.units > 0)]
     if trials.trial.isna().any() or not (trials.measure == "step_time").all():
         return math.nan

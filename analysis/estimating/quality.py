@@ -24,12 +24,12 @@ def _resolution(rows: pd.DataFrame) -> Floats:
 
 
 def _with_measure(cells: Cells, measure: str) -> Cells:
-    rows = cells.rows
+    rows = cells.trials.assign(cell=cells.rows.cell, block=cells.rows.block)
     time, steps = _log_of_mean(rows, "quality_seconds"), _log_of_mean(rows, "quality_steps")
     rows = rows.assign(y=time if measure == TIME else steps if measure == STEPS else time - steps)
     y = rows.groupby(["block", "cell"]).y.mean().to_numpy()
     resolution = None if measure == STEP_TIME else _resolution(rows)
-    return dataclasses.replace(cells, y=y, rows=rows, measure=measure, resolution=resolution)
+    return dataclasses.replace(cells, y=y, measure=measure, resolution=resolution)
 
 
 def measuring(study: Experiment, measure: str) -> Experiment:

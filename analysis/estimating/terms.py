@@ -7,7 +7,7 @@ import numpy as np
 
 from factorbench.analysis.estimating import least_squares, limits
 from factorbench.analysis.estimating.cells import Cells
-from factorbench.analysis.estimating.least_squares import Sparse
+from factorbench.analysis.estimating.least_squares import Matrix
 
 Term = tuple[int, ...]
 """The factors of a main effect or an interaction."""
@@ -15,7 +15,7 @@ Term = tuple[int, ...]
 
 def up_to(cells: Cells, order: int) -> list[Term]:
     """Return every main effect, and every interaction of at most `order` factors."""
-    varied = [factor for factor, levels in enumerate(cells.levels) if len(levels) > 1]
+    varied = cells.varied
     return [term for size in range(1, min(order, len(varied)) + 1) for term in itertools.combinations(varied, size)]
 
 
@@ -24,12 +24,13 @@ def width(cells: Cells, term: Term) -> int:
     return math.prod(len(cells.levels[factor]) - 1 for factor in term)
 
 
-def columns(cells: Cells, term: Term) -> Sparse:
+def columns(cells: Cells, term: Term) -> Matrix:
     """Return a term's columns, with a row for each cell, coded against the baselines."""
     column = np.zeros(len(cells.codes), np.intp)
     for factor in term:
         column = column * (len(cells.levels[factor]) - 1) + cells.codes[:, factor] - 1
-    return least_squares.indicators(np.where(cells.codes[:, term].all(axis=1), column, -1), width(cells, term))
+    column = np.where(cells.codes[:, term].all(axis=1), column, -1)
+    return least_squares.indicators(column, width(cells, term), len(cells.y))
 
 
 def check_width(cells: Cells, order: int) -> None:

@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import special
 
 from factorbench.analysis.estimating import experiment, least_squares, limits, terms
 from factorbench.analysis.estimating.cells import Cells, Experiment
@@ -33,7 +33,7 @@ def anova_of(study: Experiment) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["workload", "term", "df", "sum_of_squares", "F", "p", "share"])
 
 
-def _anova(cells: Cells, order: int | None) -> Iterator[dict[str, object]]:
+def _anova(cells: Cells, order: int | None) -> Iterator[tuple[object, ...]]:
     if order is None:
         order = 1
         while order < len(cells.factors) and (
@@ -45,61 +45,44 @@ def _anova(cells: Cells, order: int | None) -> Iterator[dict[str, object]]:
     columns = {term: terms.columns(cells, term)[cells.cell] for term in terms.up_to(cells, order)}
 
     @functools.cache
-    def fit_set(kept: frozenset[terms.Term], block: bool) -> tuple[float, int]:
+    def fit(kept: frozenset[terms.Term], block: bool) -> tuple[float, int]:
+        """Return the residual sum of squares and its degrees of freedom."""
         # The blocks, or the factor with the most levels if that has more, are taken out and need no columns.
         parts, group = [columns[term] for term in sorted(kept)], cells.block if block else None
         factors = [term for term in sorted(kept) if len(term) == 1]
         widest = max(factors, key=lambda term: terms.width(cells, term), default=None)
         if widest and terms.width(cells, widest) > (0 if group is None else len(cells.blocks)):
             parts = [columns[term] for term in sorted(kept - {widest})]
-            parts += [] if group is None else [least_squares.indicators(group, len(cells.blocks))]
+            parts += [] if group is None else [least_squares.indicators(group, len(cells.blocks), len(y))]
             group = cells.codes[cells.cell, widest[0]]
-        fitted = least_squares.fit(sparse.hstack(parts, "csr") if parts else sparse.csr_array((len(y), 0)), y, group)
+        fitted = least_squares.fit(least_squares.side_by_side(parts) if parts else np.empty((len(y), 0)), y, group)
         return fitted.residual_squares, fitted.degrees_of_freedom
-
-    def fit(kept: Sequence[terms.Term], block: bool = True) -> tuple[float, int]:
-        """Return the residual sum of squares and its degrees of freedom."""
-        return fit_set(frozenset(kept), block)
 
     lines: dict[str, tuple[float, int]] = {}
     visible = []
     for term in columns:
-        others = [other for other in columns if not set(term) <= set(other)]
-        (squares_without, df_without), (squares_with, df_with) = fit(others), fit([*others, term])
-        if df_without > df_with:
-            lines[":".join(cells.factors[factor] for factor in term)] = (
-                max(0, squares_without - squares_with),
-                df_without - df_with,
-            )
-        if df_without > df_with or len(term) == 1:
+        others = frozenset(other for other in columns if not set(term) <= set(other))
+        squares, df = _gain(fit(others, True), fit(others | {term}, True))
+        if df > 0:
+            lines[":".join(cells.factors[factor] for factor in term)] = squares, df
+        if df > 0 or len(term) == 1:
             visible.append(term)
-    residual, degrees_of_freedom = fit(list(columns))
+    residual, degrees_of_freedom = fit(frozenset(columns), True)
     residual = residual if degrees_of_freedom else 0.0
     if len(cells.blocks) > 1:
-        (squares_without, df_without), (squares_with, df_with) = fit(visible, block=False), fit(visible)
-        if df_without > df_with:
-            lines = {"block": (max(0, squares_without - squares_with), df_without - df_with), **lines}
+        squares, df = _gain(fit(frozenset(visible), False), fit(frozenset(visible), True))
+        if df > 0:
+            lines = {"block": (squares, df), **lines}
     total = residual + sum(squares for squares, _ in lines.values()) or math.nan
     for name, (squares, df) in lines.items():
         f = squares / df / (residual / degrees_of_freedom) if residual > 1e-24 * total else math.nan
-        yield {
-            "workload": cells.workload,
-            "term": name,
-            "df": df,
-            "sum_of_squares": squares,
-            "F": f,
-            "p": float(special.fdtrc(df, degrees_of_freedom, f)),
-            "share": squares / total,
-        }
-    yield {
-        "workload": cells.workload,
-        "term": "residual",
-        "df": degrees_of_freedom,
-        "sum_of_squares": residual,
-        "F": math.nan,
-        "p": math.nan,
-        "share": residual / total,
-    }
+        yield cells.workload, name, df, squares, f, float(special.fdtrc(df, degrees_of_freedom, f)), squares / total
+    yield cells.workload, "residual", degrees_of_freedom, residual, math.nan, math.nan, residual / total
+
+
+def _gain(narrower: tuple[float, int], wider: tuple[float, int]) -> tuple[float, int]:
+    """Return the sum of squares that the wider of two fits explains beyond the other, and its degrees of freedom."""
+    return max(0, narrower[0] - wider[0]), narrower[1] - wider[1]
 
 
 def variance_components(table: pd.DataFrame, response: str, nesting: Sequence[str]) -> pd.DataFrame:
@@ -111,44 +94,38 @@ def variance_components(table: pd.DataFrame, response: str, nesting: Sequence[st
     for name in (response, *nesting):
         if name not in table:
             raise BadInput(unknown("column", name, map(str, table.columns)))
-    means, keys = table[[*nesting, response]].dropna(), list(nesting)
-    rows, inherited = [], 0.0
-    for level in ["within", *reversed(nesting)]:
-        groups = means.groupby(keys or np.zeros(len(means)))[response]
+    rows = table[[*nesting, response]].dropna()
+    levels = _components(rows[response], [np.zeros(len(rows), int), *(rows[name] for name in nesting)])
+    components = pd.concat([level.reindex([0]) for level in levels], ignore_index=True)
+    components.insert(0, "level", ["within", *reversed(nesting)])
+    return components
+
+
+def _components(values: "pd.Series[float]", keys: Sequence[Any]) -> Iterator[pd.DataFrame]:
+    """Yield a table for each level of repetition, from the innermost out, with a row for each value of `keys[0]`."""
+    means, inherited = values.set_axis(pd.MultiIndex.from_arrays(keys)), pd.Series(0.0, np.unique(keys[0]))
+    for depth in range(len(keys), 0, -1):
+        groups = means.groupby(level=list(range(depth)), observed=True)
         sizes = groups.size()
-        degrees_of_freedom = int((sizes - 1).sum())
-        spread = float((groups.var() * (sizes - 1)).sum()) / degrees_of_freedom if degrees_of_freedom else math.nan
-        rows.append(
-            {
-                "level": level,
-                "repeats": float(sizes.mean()),
-                "variance_of_means": spread,
-                "variance": spread - inherited,
-            }
-        )
-        inherited = spread * float((1 / sizes).mean())
-        if keys:
-            means, keys = groups.mean().reset_index(), keys[:-1]
-    return pd.DataFrame(rows)
+        parts = {"size": sizes, "df": sizes - 1, "squares": (groups.var() * (sizes - 1)).fillna(0), "weight": 1 / sizes}
+        average = pd.DataFrame(parts).groupby(level=0).mean()
+        spread = average.squares / average.df
+        yield pd.DataFrame({"repeats": average["size"], "variance_of_means": spread, "variance": spread - inherited})
+        means, inherited = groups.mean(), spread * average.weight
 
 
 def between_and_within(rows: pd.DataFrame) -> pd.DataFrame:
     """Return how `y` varies between the launches of a `cell` and within one `launch`, for each `workload`."""
-    summaries = []
-    for workload, workload_rows in rows.groupby("workload", sort=False, dropna=False):
-        within, between, _ = variance_components(workload_rows, "y", ["cell", "launch"]).variance
-        if not math.isnan(within + between):
-            between = max(0, between)
-            share = between / (between + within) if between + within else math.nan
-            summaries.append(
-                {
-                    "workload": workload,
-                    "between_variance": between,
-                    "within_variance": within,
-                    "between_sd": math.sqrt(between),
-                    "within_sd": math.sqrt(within),
-                    "between_share": share,
-                }
-            )
-    names = ["between_variance", "within_variance", "between_sd", "within_sd", "between_share"]
-    return pd.DataFrame(summaries, columns=["workload", *names])
+    rows = rows.dropna(subset="y")
+    codes, workloads = pd.factorize(rows.workload, use_na_sentinel=False)
+    within, between, _ = (level.variance for level in _components(rows.y, [codes, rows.cell, rows.launch]))
+    between = between.clip(lower=0)
+    columns = {
+        "workload": workloads,
+        "between_variance": between,
+        "within_variance": within,
+        "between_sd": between**0.5,
+        "within_sd": within**0.5,
+        "between_share": between / (between + within),
+    }
+    return pd.DataFrame(columns)[(between + within).notna()].reset_index(drop=True)

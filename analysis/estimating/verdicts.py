@@ -1,5 +1,6 @@
 """Turns each estimate into one of four verdicts: equivalent, slower, faster or inconclusive."""
 
+import bisect
 import functools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from scipy import special
 from factorbench.analysis.estimating.intervals import ALPHA, Estimate
 
 _POWER = 0.8
-_CANDIDATES = range(2, 101), range(110, 10_001, 10)
+_BLOCK_COUNTS = (*range(2, 101), *range(110, 10_001, 10))
 
 
 @dataclass(frozen=True)
@@ -81,20 +82,18 @@ def _blocks_needed(estimate: Estimate, margin: float, family: int) -> int | None
     """Return the blocks with which a new run reaches a verdict four times in five, at this effect and spread."""
     if not _testable(estimate) or not estimate.error:
         return None
-    # Most answers are small, so those are tried first.
-    for blocks in _CANDIDATES:
-        counts = np.arange(blocks.start, blocks.stop, blocks.step)
-        error, size = estimate.error * np.sqrt(estimate.n / counts), abs(estimate.value)
-        detected = size / error >= _quantiles(blocks, 1 - ALPHA / 2 / family) + _quantiles(blocks, _POWER)
-        critical, degrees_of_freedom = _quantiles(blocks, 1 - ALPHA / family), counts - 1
-        inside = (
-            sum(special.stdtr(degrees_of_freedom, (margin + side * size) / error - critical) for side in (-1, 1)) - 1
-        )
-        if len(enough := counts[(detected | (inside >= _POWER)) & (degrees_of_freedom >= estimate.n)]):
-            return int(enough[0])
-    return None
+
+    def is_enough(blocks: int) -> bool:
+        error, size = estimate.error * math.sqrt(estimate.n / blocks), abs(estimate.value)
+        two_sided, one_sided, power = _quantiles(blocks, family)
+        inside = sum(special.stdtr(blocks - 1, (margin + side * size) / error - one_sided) for side in (-1, 1)) - 1
+        return bool(blocks > estimate.n and (size / error >= two_sided + power or inside >= _POWER))
+
+    # More blocks never lower the power.
+    position = bisect.bisect_left(_BLOCK_COUNTS, True, key=is_enough)
+    return _BLOCK_COUNTS[position] if position < len(_BLOCK_COUNTS) else None
 
 
-@functools.lru_cache
-def _quantiles(blocks: range, chance: float) -> np.ndarray:
-    return np.asarray(special.stdtrit(np.array(blocks) - 1, chance))
+@functools.lru_cache(maxsize=len(_BLOCK_COUNTS))
+def _quantiles(blocks: int, family: int) -> list[float]:
+    return list(map(float, special.stdtrit(blocks - 1, [1 - ALPHA / 2 / family, 1 - ALPHA / family, _POWER])))

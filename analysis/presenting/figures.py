@@ -11,9 +11,8 @@ import pandas as pd
 from factorbench.analysis import findings
 from factorbench.analysis.estimating import diagnostics, experiment
 from factorbench.analysis.estimating.cells import Cells, Experiment
-from factorbench.analysis.estimating.effects import exponential
 from factorbench.analysis.estimating.experiment import Options
-from factorbench.analysis.estimating.intervals import Estimator
+from factorbench.analysis.estimating.intervals import Estimator, exponential
 from factorbench.analysis.presenting import style, words
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput

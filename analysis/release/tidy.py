@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from factorbench.analysis.estimating import effects
+from factorbench.analysis.release import earlier_estimates
 from factorbench.hardware import topology
 from factorbench.readers import nccl_log, text
 from factorbench.store.reader import Run, attempts_of, column_of, record_of
@@ -19,7 +19,7 @@ def tables(runs: Mapping[str, Run], method: int) -> dict[str, pd.DataFrame]:
         "counts": lambda run: pd.DataFrame([{"platform": run.design.platform, **counts(run)}]),
         "trials": lambda run: run.trials.drop(columns="run").rename(columns={column_of("run"): "run"}),
         "turns": lambda run: run.turns.drop(columns=["run", "host"]),
-        "effects": lambda run: effects.main_effects_of_version(run, method),
+        "effects": lambda run: earlier_estimates.main_effects_of_version(run, method),
     }
     combined = {}
     for name, make in parts.items():

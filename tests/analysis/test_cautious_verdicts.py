@@ -12,8 +12,9 @@ import factorbench
 from benchmarks import hard_cases
 from factorbench import analysis
 from factorbench.analysis import findings
-from factorbench.analysis.estimating import controls, effects, intervals, measures
+from factorbench.analysis.estimating import controls, intervals, measures
 from factorbench.analysis.presenting import views, words
+from factorbench.analysis.release import earlier_estimates
 from factorbench.analysis.report import exports
 from factorbench.errors import BadInput
 from factorbench.store.reader import main_trials
@@ -106,7 +107,7 @@ def test_a_rounded_rate_that_a_command_prints_is_treated_as_rounded(tmp_path):
     assert [gap["verdict"] for gap in command("diff", tmp_path, tmp_path, "--json").json["gaps"]] == [
         "inconclusive"
     ] * 2
-    before = effects.main_effects_of_version(run, 1).iloc[0]
+    before = earlier_estimates.main_effects_of_version(run, 1).iloc[0]
     assert (before.low, before.high, before.verdict) == (1, 1, "equivalent")
 
 
@@ -229,14 +230,14 @@ def test_step_times_are_predicted_from_a_run_and_from_its_reports_csv(characteri
 
 def test_version_1_of_the_method_gives_the_effects_that_it_published():
     run = factorbench.load(RAW / "factorial-cpu-001")
-    table = effects.main_effects_of_version(run, 1)
+    table = earlier_estimates.main_effects_of_version(run, 1)
     # As the first release printed them. Its last row is a crossover, which version 2 marks.
     assert table.high.tolist() == pytest.approx([1.188, 4.850, 1.099, 1.088], abs=0.0005)
     assert table.blocks_needed.tolist()[2:] == [10, 49]
     assert "inconclusive_because" not in table
-    assert effects.main_effects_of_version(run, 2).inconclusive_because[3] == "interaction"
+    assert earlier_estimates.main_effects_of_version(run, 2).inconclusive_because[3] == "interaction"
     with pytest.raises(BadInput, match="upgrade"):
-        effects.main_effects_of_version(run, 3)
+        earlier_estimates.main_effects_of_version(run, 3)
 
 
 def test_a_runs_saving_lies_inside_its_interval():
