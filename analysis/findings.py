@@ -1,6 +1,7 @@
 """Everything that `effects` and `report` say about a run or a table. Each part is computed when it is first used."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,8 @@ from factorbench.analysis.estimating import contrasts, effects, experiment
 from factorbench.analysis.estimating.cells import Experiment
 from factorbench.analysis.estimating.effects import Effect
 from factorbench.analysis.estimating.experiment import Options
-from factorbench.analysis.presenting import emulated_rows
+from factorbench.design.factors import emulation
+from factorbench.design.model import Design
 from factorbench.hardware import topology
 from factorbench.store.reader import Run, record_of
 from factorbench.store.records import RunRecord
@@ -110,7 +112,7 @@ class Tables(Mapping[str, pd.DataFrame]):
                 # Mapping's `in` and `get` would take a KeyError for a missing table, and hide the bug.
                 raise RuntimeError(f"computing the table {key!r} failed on the key {error}") from error
             run = self._findings.source_run
-            self._computed[key] = table if table is None or run is None else emulated_rows.marked(table, run.design)
+            self._computed[key] = table if table is None or run is None else _with_emulated(table, run.design)
         return self._computed.get(key)
 
     def __getitem__(self, key: str) -> pd.DataFrame:
@@ -123,6 +125,25 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     def __len__(self) -> int:
         return sum(key in self for key in self.definitions)
+
+
+def _with_emulated(table: pd.DataFrame, design: Design) -> pd.DataFrame:
+    """Mark the rows that rest on an emulated link, so that no exported table can pass for a measurement."""
+    if not design.links or "emulated" in table:
+        return table
+    real_levels = set(design.levels("interconnect")) - design.links.keys()
+    return table.assign(emulated=[_is_emulated(row, real_levels) for row in table.to_dict("records")])
+
+
+def _is_emulated(row: Mapping[Any, Any], real_levels: set[str]) -> bool:
+    """A row counts as emulated unless it is of one device, or names a real link and no emulated one."""
+    texts = [value for value in row.values() if isinstance(value, str)]
+    if str(row.get("devices")) == "1":
+        return False
+    if any(emulation.PREFIX in text for text in texts):
+        return True
+    named = {*texts, *(level for text in texts for level in re.findall(r"interconnect=([^,]+)", text))}
+    return not named & real_levels
 
 
 def of_run(run: Run, price: float | None = None, **options: Unpack[Options]) -> Findings:
@@ -154,12 +175,12 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 def provenance(run: Run) -> str:
     """Say on what hardware a run was measured, and which links it emulated. Every figure carries this."""
-    record, links = record_of(run), run.design.links.values()
+    hardware, links = _hardware(record_of(run)), run.design.links.values()
     if not links:
-        return _hardware(record)
+        return hardware
     sources = "; ".join(f"{link.name} from {link.source}" if link.machine else link.name for link in links)
     return (
-        f"{_hardware(record)} with emulated links ({sources}), which leave out ranks waiting for each other and part "
+        f"{hardware} with emulated links ({sources}), which leave out ranks waiting for each other and part "
         "of an all-reduce's cost to the device"
     )
 

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from factorbench import analysis
+from factorbench.analysis.analyses import controls
 from factorbench.analysis.characterizing import list_scheduling
-from factorbench.analysis.estimating import controls, intervals, verdicts
+from factorbench.analysis.estimating import intervals, verdicts
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from factorbench import analysis
-from factorbench.analysis.presenting import words
+from factorbench.analysis.analyses.controls import controls_sentence
 from factorbench.analysis.release import tidy
 from factorbench.links.curve import ring_share
 from paper import plots
@@ -31,7 +31,7 @@ def own_ablation(runs: Sequence[AnalysedRun]) -> Topic | None:
     if (effects.evidence == "unknown").any():
         sentences.append("Some of these trials have no evidence that the link was switched.")
     if len(controls := chosen.table("controls")):
-        sentences.append(words.controls_sentence(controls.outcome.tolist()))
+        sentences.append(controls_sentence(controls.outcome.tolist()))
     values = {
         "sentences": sentences,
         "ratios": extent(effects.ratio),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from factorbench import analysis
-from factorbench.analysis.characterizing import characterization
+from factorbench.analysis.analyses.scaling import first_jobs
 from factorbench.analysis.comparing import comparison
 from factorbench.analysis.estimating import intervals, verdicts
 from factorbench.design.model import DEFAULT_MARGIN
@@ -150,7 +150,7 @@ def own_scaling(runs: Sequence[AnalysedRun]) -> Topic | None:
     if not candidates:
         return None
     chosen = min(candidates, key=lambda each: len(each.run.factors))
-    table, jobs = chosen.table("scaling"), characterization.first_jobs(chosen.run)
+    table, jobs = chosen.table("scaling"), first_jobs(chosen.run)
     rows = [
         [
             name(row.workload),

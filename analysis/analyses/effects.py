@@ -19,7 +19,7 @@ from factorbench.analysis.presenting.columns import (
     percent,
     scaled,
 )
-from factorbench.analysis.presenting.words import Row, number, p_value
+from factorbench.analysis.presenting.words import Row, change_name, number, p_value
 from factorbench.analysis.report.document import Picture
 
 _MAX_DRAWN_ROWS, _MAX_PANELS = 60, 18
@@ -101,20 +101,15 @@ def _sentences(findings: Findings) -> Iterator[str]:
         yield words.sentence(row, findings.study.margin) + caveat + words.limit_sentence(row)
 
 
-def _name(row: Row) -> str:
-    change = f"{row['factor']}={row['level']}"
-    return f"{row['workload']} {change}" if row["workload"] else change
-
-
 def _warnings(findings: Findings) -> Iterator[str]:
     if findings.source_run is None:
         yield from _constant_factor_warnings(findings)
     for row in findings.tables.rows("not_estimated"):
-        yield f"{_name(row)} has no estimate: {row['reason']}."
+        yield f"{change_name(row)} has no estimate: {row['reason']}."
     yield from _interval_warnings(findings)
     outlying: dict[str, list[str]] = {}
     for row in findings.tables.rows("outliers"):
-        outlying.setdefault(_name(row), []).append(str(row["block"]))
+        outlying.setdefault(change_name(row), []).append(str(row["block"]))
     for name, blocks in outlying.items():
         which = f"block {blocks[0]} lies" if len(blocks) == 1 else f"blocks {', '.join(blocks)} lie"
         yield f"{name}: {which} far from the others. The estimate includes every block."
@@ -149,7 +144,7 @@ def _interval_warnings(findings: Findings) -> Iterator[str]:
     for effect in findings.main:
         if effect.estimate and effect.estimate.method is Method.ONE_OBSERVATION:
             yield (
-                f"{_name(effect.labels)} rests on a single observation, which shows no spread. "
+                f"{change_name(effect.labels)} rests on a single observation, which shows no spread. "
                 "It has no interval and no verdict."
             )
     for step in findings.tables["effects"].resolution.dropna().unique():
@@ -237,7 +232,7 @@ ANALYSIS = Analysis(
         ),
         Table(
             key="outliers",
-            compute=lambda findings: diagnostics.outlying_blocks(findings.main, findings.study.linear),
+            compute=lambda findings: diagnostics.outlying_blocks(findings.study, findings.main),
             title="Outlying blocks",
             explanation="Blocks that the generalized ESD test flags at 5%. Every estimate includes them.",
             columns={

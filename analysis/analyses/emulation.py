@@ -18,24 +18,18 @@ def _stand_ins(findings: Findings) -> pd.DataFrame | None:
     run, trials = findings.run, counted_trials(findings.run)
     if emulation.COUNTERS[0] not in trials:
         return None
-    trials = trials.dropna(subset=emulation.COUNTERS[0])
-    rows = []
-    for (workload, cell), repeats in trials.groupby(["workload", "cell"], sort=False):
-        passed_bytes, _, asked_seconds, seconds, _ = repeats[list(emulation.COUNTERS)].sum() / repeats.steps.sum()
-        level = repeats.interconnect.iloc[0]
-        rows.append(
-            {
-                "workload": workload,
-                "cell": cell,
-                "link": level,
-                "source": run.design.links[level].description,
-                "bytes": passed_bytes,
-                "link_seconds": asked_seconds,
-                "stand_in_seconds": seconds,
-                "step_seconds": repeats.step_seconds.mean(),
-            }
-        )
-    return pd.DataFrame(rows)
+    cells = trials.dropna(subset=emulation.COUNTERS[0]).groupby(["workload", "cell"], sort=False)
+    passed_bytes, _, asked_seconds, seconds, _ = (cells[name].sum() / cells.steps.sum() for name in emulation.COUNTERS)
+    levels = cells.interconnect.first()
+    columns = {
+        "link": levels,
+        "source": levels.map(lambda level: run.design.links[level].description),
+        "bytes": passed_bytes,
+        "link_seconds": asked_seconds,
+        "stand_in_seconds": seconds,
+        "step_seconds": cells.step_seconds.mean(),
+    }
+    return pd.DataFrame(columns).reset_index()
 
 
 def _check(findings: Findings) -> pd.DataFrame | None:
@@ -52,10 +46,9 @@ def _check(findings: Findings) -> pd.DataFrame | None:
         seconds = alike.pivot(index="block", columns="interconnect", values="step_seconds").reindex(columns=levels)
         for level, real in real_levels.items():
             if len(logs := np.log(seconds[level] / seconds[real]).dropna()):
-                estimate = intervals.over_blocks(dict(logs.items()), run.design.first_stage)
-                value, low, high = np.exp(estimate.within(-700, 700))
+                estimate = intervals.mean_of(logs, run.design.first_stage)
                 names = {"workload": workload, "cell": cell, "level": level, "real_level": real}
-                rows.append(names | {"ratio": value, "low": low, "high": high, "n": estimate.n})
+                rows.append({**names, **estimate.as_ratio(), "n": estimate.n})
     return pd.DataFrame(rows)
 
 

@@ -34,17 +34,9 @@ def _fastest_cells(findings: Findings) -> pd.DataFrame | None:
         fastest = int(logs.columns.to_numpy()[logs.sub(logs.mean(axis=1), axis=0).mean().argmin()])
         # The cells are sorted, so the first is the baseline wherever that ran.
         paired = (logs[fastest] - logs[0]).dropna()
-        rows.append(
-            {
-                "workload": cells.workload,
-                "cell": cells.in_words(enumerate(cells.codes[fastest])),
-                "against": cells.in_words(enumerate(cells.codes[0])),
-                "ratio": exponential(paired.mean()),
-                "n": len(paired),
-                "cells": len(cells.codes),
-            }
-        )
-    return pd.DataFrame(rows)
+        names = (cells.in_words(enumerate(codes)) for codes in cells.codes[[fastest, 0]])
+        rows.append((cells.workload, *names, exponential(paired.mean()), len(paired), len(cells.codes)))
+    return pd.DataFrame(rows, columns=["workload", "cell", "against", "ratio", "n", "cells"])
 
 
 def _sentences(findings: Findings) -> Iterator[str]:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import intervals, measures
 from factorbench.analysis.findings import Findings, records
-from factorbench.analysis.presenting import style
-from factorbench.analysis.presenting.columns import WORKLOAD, Column, field, scaled, with_span
+from factorbench.analysis.presenting import figures
+from factorbench.analysis.presenting.columns import WORKLOAD, field, scaled, spanned
 from factorbench.analysis.presenting.words import Row, number
 from factorbench.analysis.report.document import Picture
 from factorbench.design.factors.gradients import BYTES_PER_VALUE
@@ -25,8 +24,7 @@ def _with_interval(name: str, values: "pd.Series[float]", over: "pd.Series[float
     if over is not None:
         share = values.mean() / over.mean()
         values = share + (values - share * over) / over.mean()
-    estimate = intervals.mean_of(values)
-    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate.within(), strict=True))
+    return intervals.with_ends(name, intervals.mean_of(values).within())
 
 
 def _bytes_for_a_batch(trial: Row) -> float:
@@ -83,10 +81,6 @@ def _remedies(findings: Findings) -> pd.DataFrame | None:
     return pd.DataFrame(rows, columns=[*labels, "batch_seconds", *spans, "bytes_share"])
 
 
-def _spanned(name: str, by: float = 1) -> Column:
-    return with_span(name, f"{name}_low", f"{name}_high", by)
-
-
 def _won_back(row: Row) -> str:
     return f"{row['won_back']:.0%} ({row['won_back_low']:.0%} to {row['won_back_high']:.0%})".replace("-", "−")
 
@@ -114,24 +108,10 @@ def _sentences(findings: Findings) -> Iterator[str]:
 
 
 def _figures(findings: Findings) -> Iterator[Picture]:
-    table = findings.tables["remedies"].dropna(subset="won_back") if findings.tables.has_rows("remedies") else None
-    if table is None or table.empty:
-        return
-    table = table[:_MAX_BARS]
-    varying = [table[name] for name in ("workload", "level", "cell") if table[name].nunique() > 1]
-    labels = [", ".join(parts) for parts in zip(*varying, table.remedy, strict=True)]
-    with style.drawing(1.2 + 0.25 * len(table), findings.source) as figure:
-        axes, places = figure.subplots(), np.arange(len(table))
-        bars = 100 * style.error_bars(table, "won_back", "won_back_low", "won_back_high")
-        axes.barh(places, 100 * table.won_back, 0.6, xerr=bars, color=style.COLOURS[0], capsize=2)
-        axes.axvline(100, color=style.GREY, linestyle="--", label="as fast as the first link without a remedy")
-        axes.set(yticks=places, yticklabels=labels, xlabel="The slower link's cost that is won back (%)")
-        axes.invert_yaxis()
-        figure.legend(loc="outside lower right")
-    caption = (
-        f"What each remedy wins back. Bars are 95% intervals over {table.n.min()} blocks or more. {findings.source}."
-    )
-    yield Picture("remedies", figure, caption)
+    if findings.tables.has_rows("remedies") and len(table := findings.tables["remedies"].dropna(subset="won_back")):
+        table, source = table[:_MAX_BARS], findings.source
+        caption = f"What each remedy wins back. Bars are 95% intervals over {table.n.min()} blocks or more. {source}."
+        yield Picture("remedies", figures.remedies_plot(table, source), caption)
 
 
 ANALYSIS = Analysis(
@@ -150,8 +130,8 @@ ANALYSIS = Analysis(
                 "At": field("cell"),
                 "Remedies": field("remedy"),
                 "Batch, ms": scaled("batch_seconds", 1000),
-                "Added, ms": _spanned("added_seconds", 1000),
-                "Share left": _spanned("added_share"),
+                "Added, ms": spanned("added_seconds", 1000),
+                "Share left": spanned("added_share"),
                 "Share of bytes": scaled("bytes_share"),
                 "Won back": lambda row: None if row["won_back"] is None else _won_back(row),
             },

@@ -2,37 +2,57 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table, once
-from factorbench.analysis.analyses.telemetry import blocks_caption, trials_with_metrics
-from factorbench.analysis.characterizing import characterization, rooflines
+from factorbench.analysis.analyses.telemetry import at_baseline, blocks_caption, counted_work, trials_with_metrics
 from factorbench.analysis.findings import Findings
-from factorbench.analysis.presenting import style
-from factorbench.analysis.presenting.columns import (
-    WORKLOAD,
-    field,
-    known_limit,
-    percent,
-    scaled,
-)
+from factorbench.analysis.presenting import workload_figures
+from factorbench.analysis.presenting.columns import WORKLOAD, field, known_limit, percent, scaled
 from factorbench.analysis.report.document import Picture
 from factorbench.hardware import data_sheets
 from factorbench.store import limited_by
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+_CAUSES = {
+    "memory": "operand traffic that the caches served, and that so never reached memory",
+    "compute": "kernels that need fewer operations than are counted (Winograd), or a higher clock than the roof saw",
+}
+
+
+def roofline(points: pd.DataFrame, roofs: pd.DataFrame) -> pd.DataFrame:
+    """Place each workload under its roof, with its arithmetic intensity and its share of the peak.
+
+    `points` has `workload`, `precision`, and one device's `flops`, `bytes` and `seconds` for the same work.
+    `roofs` has `precision`, `flops_per_second` and `bytes_per_second`. A point above its roof gets the likely `cause`.
+    If `points` has `gpu_busy_share`, then `kernel_flops_per_second` is the rate of the kernels alone, without the time
+    for which the GPU waited.
+    """
+    peaks = roofs.rename(columns={"flops_per_second": "peak", "bytes_per_second": "bandwidth"})
+    table = points[(points.flops > 0) & (points.bytes > 0)].merge(peaks[["precision", "peak", "bandwidth"]])
+    intensity, achieved = table.flops / table.bytes, table.flops / table.seconds
+    roof = np.minimum(table.peak, intensity * table.bandwidth)
+    bound = np.where(roof < table.peak, "memory", "compute")
+    cause = pd.Series(np.where(achieved > table.peak, _CAUSES["compute"], _CAUSES["memory"])).where(achieved > roof)
+    return table.drop(columns=["peak", "bandwidth"]).assign(
+        intensity=intensity,
+        flops_per_second=achieved,
+        of_peak=achieved / table.peak,
+        of_roof=achieved / roof,
+        bound=bound,
+        cause=cause,
+        kernel_flops_per_second=achieved / table.get("gpu_busy_share", np.nan),
+    )
 
 
 @once
 def _profiled_cells(findings: Findings) -> pd.DataFrame | None:
     """Return the step time and the work of each workload and precision, or None if nothing was profiled."""
     run, trials = findings.run, trials_with_metrics(findings)
-    if trials is None or (work := characterization.counted_work(run, trials)).empty:
+    if trials is None or (work := counted_work(findings)) is None:
         return None
-    baseline_trials = characterization.at_baseline(trials, [name for name in run.factors if name != "precision"])
+    baseline_trials = at_baseline(trials, [name for name in run.factors if name != "precision"])
     cells = baseline_trials.groupby(["workload", "cell", "precision"], sort=False)
     means, shares = cells.step_seconds.agg(seconds="mean", n="size"), cells[limited_by.SHARES].mean()
     means = means.assign(gpu_busy_share=shares.gpu_busy_share, limited_by=limited_by.of_rows(shares))
@@ -42,22 +62,14 @@ def _profiled_cells(findings: Findings) -> pd.DataFrame | None:
 def _roofs(findings: Findings) -> pd.DataFrame | None:
     if _profiled_cells(findings) is None:
         return None
-    record = findings.record
-    sheet = data_sheets.of(record.machine.gpus[0].name) if record.machine.gpus else None
-    rows = []
-    if record.roofs:
-        rows = [
-            {
-                "precision": precision,
-                "flops_per_second": flops_per_second,
-                "bytes_per_second": record.roofs.bytes_per_second,
-                "sheet_flops_per_second": 1e12 * sheet.teraflops.get(precision, math.nan) if sheet else math.nan,
-                "sheet_bytes_per_second": 1e9 * sheet.memory_gigabytes_per_second if sheet else math.nan,
-            }
-            for precision, flops_per_second in record.roofs.flops_per_second.items()
-        ]
-    rates = ["flops_per_second", "bytes_per_second", "sheet_flops_per_second", "sheet_bytes_per_second"]
-    return pd.DataFrame(rows, columns=["precision", *rates])
+    roofs, gpus = findings.record.roofs, findings.record.machine.gpus
+    sheet = data_sheets.of(gpus[0].name) if gpus else None
+    peaks = roofs.flops_per_second if roofs else {}
+    return pd.DataFrame(peaks.items(), columns=["precision", "flops_per_second"]).assign(
+        bytes_per_second=roofs.bytes_per_second if roofs else math.nan,
+        sheet_flops_per_second=[1e12 * sheet.teraflops.get(name, math.nan) for name in peaks] if sheet else math.nan,
+        sheet_bytes_per_second=1e9 * sheet.memory_gigabytes_per_second if sheet else math.nan,
+    )
 
 
 def _roofline(findings: Findings) -> pd.DataFrame | None:
@@ -70,7 +82,7 @@ def _roofline(findings: Findings) -> pd.DataFrame | None:
         uncounted=cells.uncounted.map(", ".join),
     )
     points = points.drop(columns=["class_seconds", "operand_bytes", "other_flops"])
-    return rooflines.roofline(points, findings.tables["roofs"])
+    return roofline(points, findings.tables["roofs"])
 
 
 def _kernel_classes(findings: Findings) -> pd.DataFrame | None:
@@ -84,41 +96,16 @@ def _kernel_classes(findings: Findings) -> pd.DataFrame | None:
     return pd.DataFrame(rows, columns=["workload", "precision", "kernels", "seconds", "share"])
 
 
-def _kernel_classes_plot(table: pd.DataFrame, source: str) -> "Figure":
-    named = table.assign(name=table.workload + " " + table.precision)
-    shares = named.pivot_table("share", "name", "kernels", fill_value=0)
-    with style.drawing(1.5 + 0.22 * len(shares), source) as figure:
-        axes = figure.subplots()
-        for index, kernels in enumerate(shares.columns):
-            axes.barh(
-                shares.index,
-                100 * shares[kernels],
-                left=100 * shares.iloc[:, :index].sum(axis=1),
-                label=kernels,
-                color=style.COLOURS[index % 6],
-                hatch="///" if index >= 6 else "",
-                edgecolor="white",
-            )
-        axes.set(xlabel="Share of the profiled kernels' time (%)", xlim=(0, 100), ylim=(len(shares) - 0.5, -0.5))
-        figure.legend(loc="outside lower center", ncols=5)
-    return figure
-
-
-_ROOFLINE_CAPTION = (
-    "Each workload's rate against its arithmetic for each byte of its operands. The further a point lies below the "
-    "roof, the less of the device it uses"
-)
-
-
 def _figures(findings: Findings) -> Iterator[Picture]:
     tables, source = findings.tables, findings.source
     if tables.has_rows("roofline"):
-        figure = rooflines.roofline_plot(tables["roofline"], tables["roofs"], source)
-        yield Picture("roofline", figure, f"{_ROOFLINE_CAPTION}; {blocks_caption(findings)}")
-        figure = _kernel_classes_plot(tables["kernel_classes"], source)
-        yield Picture(
-            "kernel_classes", figure, f"The share of one profiled step that each class of kernel takes. {source}."
+        caption = (
+            "Each workload's rate against its arithmetic for each byte of its operands. The further a point lies below "
+            f"the roof, the less of the device it uses; {blocks_caption(findings)}"
         )
+        yield Picture("roofline", workload_figures.roofline_plot(tables["roofline"], tables["roofs"], source), caption)
+        caption = f"The share of one profiled step that each class of kernel takes. {source}."
+        yield Picture("kernel_classes", workload_figures.kernel_classes_plot(tables["kernel_classes"], source), caption)
 
 
 ANALYSIS = Analysis(

@@ -1,5 +1,6 @@
 """Where each workload of a run with `until` stopped, and whether it reached that precision."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import precision
-from factorbench.analysis.estimating.intervals import Estimate, Method
+from factorbench.analysis.estimating.intervals import Method
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting.columns import WORKLOAD, field, percent
 
@@ -16,24 +17,15 @@ def _stopping(findings: Findings) -> pd.DataFrame | None:
     until, first_stage = findings.run.design.until, findings.run.design.first_stage
     if until is None or first_stage is None or findings.study.linear:
         return None
-    estimates: dict[str | None, list[Estimate]] = {}
-    for effect in findings.main:
-        if effect.estimate:
-            estimates.setdefault(effect.cells.workload, []).append(effect.estimate)
-    rows = [
-        {
-            "workload": workload,
-            "n": min(estimate.n for estimate in of_workload),
-            "until": until,
-            "half_width": np.max([precision.half_width(estimate) for estimate in of_workload]),
-            "reached": all(precision.half_width(estimate) <= until for estimate in of_workload),
-            "turned_noisier": any(
-                estimate.method is Method.OVER_BLOCKS and estimate.n > first_stage for estimate in of_workload
-            ),
-        }
-        for workload, of_workload in estimates.items()
-    ]
-    return pd.DataFrame(rows)
+    rows = []
+    for workload, effects in itertools.groupby(findings.main, lambda effect: effect.cells.workload):
+        if estimates := [effect.estimate for effect in effects if effect.estimate]:
+            blocks = min(estimate.n for estimate in estimates)
+            widest = np.max([precision.half_width(estimate) for estimate in estimates])
+            from_all_blocks = [estimate for estimate in estimates if estimate.method is Method.OVER_BLOCKS]
+            is_noisier = any(estimate.n > first_stage for estimate in from_all_blocks)
+            rows.append((workload, blocks, until, widest, widest <= until, is_noisier))
+    return pd.DataFrame(rows, columns=["workload", "n", "until", "half_width", "reached", "turned_noisier"])
 
 
 def _explanation(findings: Findings) -> str:

@@ -9,13 +9,7 @@ from factorbench.analysis.findings import Findings, records
 from factorbench.analysis.presenting.columns import WORKLOAD, Column, Columns, field, known_limit, percent, scaled
 from factorbench.analysis.presenting.words import Row, number
 from factorbench.store import limited_by
-from factorbench.store.reader import (
-    Run,
-    column_of,
-    counted_trials,
-    damage_of,
-    details,
-)
+from factorbench.store.reader import Run, column_of, counted_trials, damage_of, details
 from factorbench.store.records import RunRecord
 
 _SAME_IN_A_CELL = [
@@ -32,8 +26,8 @@ _AVERAGED = ["step_seconds", "setup_seconds", "first_steps_seconds", "warm_up_se
 
 
 def _cell_column(factor_column: str) -> str:
-    """Name a factor's column in the `cells` table, which adds two columns of its own to those of the trials."""
-    return f"factor.{factor_column}" if factor_column in ("input_wait_share", "units_per_second") else factor_column
+    """Name a factor's column in the `cells` table, which adds a column of its own to those of the trials."""
+    return f"factor.{factor_column}" if factor_column == "units_per_second" else factor_column
 
 
 def _cells(findings: Findings) -> pd.DataFrame:

@@ -9,12 +9,7 @@ from factorbench.analysis.analyses.base import Analysis, Table, once
 from factorbench.analysis.estimating import diagnostics, variance
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures
-from factorbench.analysis.presenting.columns import (
-    WORKLOAD,
-    Columns,
-    percent,
-    scaled,
-)
+from factorbench.analysis.presenting.columns import WORKLOAD, Columns, percent, scaled
 from factorbench.analysis.report.document import Picture
 from factorbench.store.reader import main_trials
 

@@ -5,16 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table, once
-from factorbench.analysis.analyses.telemetry import blocks_caption, trials_with_metrics
-from factorbench.analysis.characterizing import characterization, space
+from factorbench.analysis.analyses.telemetry import at_baseline, blocks_caption, counted_work, trials_with_metrics
+from factorbench.analysis.characterizing import space
 from factorbench.analysis.findings import Findings
-from factorbench.analysis.presenting.columns import (
-    WORKLOAD,
-    Columns,
-    field,
-    percent,
-    scaled,
-)
+from factorbench.analysis.presenting import workload_figures
+from factorbench.analysis.presenting.columns import WORKLOAD, Columns, field, percent, scaled
 from factorbench.analysis.report.document import Picture
 from factorbench.errors import BadInput
 
@@ -35,11 +30,11 @@ _COMPONENTS: Columns = {f"PC{component}": scaled(f"PC{component}") for component
 def _space(findings: Findings) -> dict[str, pd.DataFrame]:
     """Return the tables of the workload space, or none if too few workloads were profiled."""
     run, trials = findings.run, trials_with_metrics(findings)
-    if trials is None or (work := characterization.counted_work(run, trials)).empty:
+    if trials is None or (work := counted_work(findings)) is None:
         return {}
     # Communication shows best on the most devices.
     trials = trials[trials.devices == trials.groupby("workload").devices.transform("max")]
-    rows = characterization.at_baseline(trials, run.factors).merge(work)
+    rows = at_baseline(trials, run.factors).merge(work)
     rows = rows.assign(
         flops_per_second=(rows.flops + rows.other_flops) / rows.step_seconds,
         operand_bytes_per_second=rows.operand_bytes / rows.step_seconds,
@@ -59,41 +54,32 @@ def _figures(findings: Findings) -> Iterator[Picture]:
     if tables := _space(findings):
         metrics = ", ".join(_STUDY_METRICS[metric] for metric in tables["loadings"].metric)
         caption = f"Workloads that lie close together are alike in {metrics}; {blocks_caption(findings)}"
-        yield Picture("space_subset", space.space_plot(tables, findings.source), caption)
+        yield Picture("space_subset", workload_figures.space_plot(tables, findings.source), caption)
+
+
+def _table(name: str, title: str, columns: Columns, explanation: str = "", in_terminal: bool = True) -> Table:
+    return Table(f"space_{name}", lambda findings: _space(findings).get(name), title, columns, explanation, in_terminal)
 
 
 ANALYSIS = Analysis(
     tables=(
-        Table(
-            key="space_scores",
-            compute=lambda findings: _space(findings).get("scores"),
+        _table(
+            "scores",
             title="Scores",
             explanation="Each workload's position along the principal components.",
             columns={**WORKLOAD, "Suite": field("suite"), **_COMPONENTS},
             in_terminal=False,
         ),
-        Table(
-            key="space_loadings",
-            compute=lambda findings: _space(findings).get("loadings"),
-            title="Loadings",
-            columns={"Metric": field("metric"), **_COMPONENTS},
-        ),
-        Table(
-            key="space_variance",
-            compute=lambda findings: _space(findings).get("variance"),
-            title="Variance explained",
-            columns={"Component": field("component"), "Share": percent("share")},
-        ),
-        Table(
-            key="space_suites",
-            compute=lambda findings: _space(findings).get("suites"),
+        _table("loadings", "Loadings", {"Metric": field("metric"), **_COMPONENTS}),
+        _table("variance", "Variance explained", {"Component": field("component"), "Share": percent("share")}),
+        _table(
+            "suites",
             title="Distances between suites",
             explanation="Between their centres, in standard deviations.",
             columns={"Suite": field("suite"), "Other": field("other"), "Distance": scaled("distance")},
         ),
-        Table(
-            key="space_members",
-            compute=lambda findings: _space(findings).get("members"),
+        _table(
+            "members",
             title="Clusters",
             explanation="Shares are of 200 resamples of each workload's trials.",
             columns={
@@ -104,9 +90,8 @@ ANALYSIS = Analysis(
                 "Is in the subset": percent("chosen"),
             },
         ),
-        Table(
-            key="space_subset",
-            compute=lambda findings: _space(findings).get("subset"),
+        _table(
+            "subset",
             title="The best subset",
             explanation="Coverage is 1 less the squared distances to the nearest in the subset, over those to the "
             "centre.",

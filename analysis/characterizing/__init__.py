@@ -1,1 +1,1 @@
-"""Describes workloads: telemetry, rooflines, clusters, scaling and schedules."""
+"""Searches over several workloads: for their clusters, and for their shortest schedule."""

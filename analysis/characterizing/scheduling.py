@@ -3,8 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -12,19 +11,12 @@ from factorbench.analysis.characterizing import list_scheduling
 from factorbench.analysis.characterizing.list_scheduling import Order, Times
 from factorbench.analysis.estimating import intervals, limits
 from factorbench.analysis.estimating.intervals import exponential
-from factorbench.analysis.presenting import style
 from factorbench.errors import BadInput
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _MAX_ORDERED = 10
 """The most jobs for which the solver branches on their order."""
 _MAX_SEARCHED_JOBS, _MAX_SEARCHED_TIMES = 200, 4_000
 """The most jobs and times that the solver is tried on. Beyond them, longest-first is close to the lower bound."""
-_MAX_NAMED = 24
-"""The most jobs that a chart's legend names."""
 _TICKS = 10**7
 """The number of ticks that all jobs take in turn. The solver needs times as whole numbers."""
 
@@ -54,11 +46,8 @@ def schedule(table: pd.DataFrame, devices: int, limit_seconds: float = 30) -> di
         "saving_low": low,
         "saving_high": high,
     }
-    return {
-        "summary": pd.DataFrame([summary]),
-        "jobs": jobs,
-        "sequential": _placed(in_turn, times, devices, one_at_a_time=True),
-    }
+    one_by_one = _placed(in_turn, times, devices, one_at_a_time=True)
+    return {"summary": pd.DataFrame([summary]), "jobs": jobs, "sequential": one_by_one}
 
 
 def _times(table: pd.DataFrame, devices: int) -> Times:
@@ -192,62 +181,3 @@ def _saving_interval(
     longest = makespan * exponential(max(0, replays.value - planned) + half)
     shortest = makespan * exponential(min(0, replays.value - planned) - half)
     return sequential - longest, sequential - shortest
-
-
-def schedule_plot(found: Mapping[str, pd.DataFrame], source: str = "") -> "Figure":
-    """Draw the result of `schedule` as two Gantt charts: each job in turn, above the shortest schedule."""
-    from matplotlib.collections import PolyCollection
-    from matplotlib.patches import Patch
-
-    summary, names = found["summary"].iloc[0], found["sequential"].job.tolist()
-    unit, unit_seconds = "s", 1
-    if summary.sequential_seconds > 7200:
-        unit, unit_seconds = "h", 3600
-    elif summary.sequential_seconds > 300:
-        unit, unit_seconds = "min", 60
-    colours = style.COLOURS[:-1]
-    looks = {
-        job: (colours[index % len(colours)], ("", "///", "...", "xx")[index // len(colours) % 4])
-        for index, job in enumerate(names)
-    }
-
-    def draw(axes: "Axes", jobs: pd.DataFrame, title: str) -> None:
-        boxes: dict[tuple[str, str], list[list[tuple[float, float]]]] = {}
-        for row in jobs.to_dict("records"):
-            left, right = row["start"] / unit_seconds, row["end"] / unit_seconds
-            for _, neighbours in itertools.groupby(enumerate(row["on"]), lambda pair: pair[1] - pair[0]):
-                span = [device for _, device in neighbours]
-                top, bottom = span[0] - 0.5, span[-1] + 0.5
-                corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
-                boxes.setdefault(looks[row["job"]], []).append(corners)
-        for (colour, hatch), polygons in boxes.items():
-            # Among hundreds of jobs, white edges would cover the bars.
-            edge = min(1, _MAX_NAMED / len(names))
-            axes.add_collection(
-                PolyCollection(polygons, facecolor=colour, hatch=hatch, edgecolor="white", linewidth=edge)
-            )
-        axes.set_xlim(0, 1.05 * summary.sequential_seconds / unit_seconds)
-        axes.axvline(summary.sequential_seconds / unit_seconds, color=style.GREY, linestyle="--", linewidth=0.8)
-        axes.set(
-            title=f"{title}: {jobs.end.max() / unit_seconds:,.3g} {unit}",
-            ylabel="Device",
-            ylim=(summary.devices - 0.5, -0.5),
-        )
-        axes.locator_params(axis="y", integer=True)
-
-    with style.drawing(3.6 + 0.17 * math.ceil(min(len(names), _MAX_NAMED) / 5), source) as figure:
-        above, below = figure.subplots(2, sharex=True)
-        draw(above, found["sequential"], "Each job in turn")
-        draw(
-            below,
-            found["jobs"],
-            "Shortest, proven" if summary.optimal else f"Best found, within {summary.gap:.1%} of the shortest",
-        )
-        below.set_xlabel(f"Time ({unit})")
-        patches = [
-            Patch(facecolor=colour, hatch=hatch, edgecolor="white", label=job[:24])
-            for job, (colour, hatch) in itertools.islice(looks.items(), _MAX_NAMED)
-        ]
-        if len(names) <= _MAX_NAMED:
-            figure.legend(handles=patches, loc="outside lower center", ncols=5)
-    return figure

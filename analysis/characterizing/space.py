@@ -4,17 +4,12 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from factorbench.analysis.estimating.cells import Floats
-from factorbench.analysis.presenting import style
 from factorbench.errors import BadInput
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _RESAMPLES, _MAX_SUBSETS = 200, 20_000
 
@@ -39,11 +34,9 @@ def workload_space(table: pd.DataFrame, metrics: Sequence[str], k: int = 4) -> d
     k, z = min(k, len(names) - 1), _standardized(means[:, varying])
     pca = PCA(min(len(names) - 1, z.shape[1]), svd_solver="full").fit(z)
     components = [f"PC{number + 1}" for number in range(pca.n_components_)]
-    suites = (
-        table.groupby("workload", sort=False).suite.first().to_numpy()
-        if "suite" in table
-        else np.full(len(names), "all")
-    )
+    suites = np.full(len(names), "all")
+    if "suite" in table:
+        suites = table.groupby("workload", sort=False).suite.first().to_numpy()
 
     subset, coverage = _best_subset(z, k)
     clusters = _clusters(z, k)
@@ -59,36 +52,28 @@ def workload_space(table: pd.DataFrame, metrics: Sequence[str], k: int = 4) -> d
     ]
     share = 1 / len(resamples) if resamples else math.nan
     centres = {suite: z[suites == suite].mean(axis=0) for suite in dict.fromkeys(suites)}
+    distances = [(a, b, float(np.linalg.norm(centres[a] - centres[b]))) for a, b in itertools.combinations(centres, 2)]
+    members = {
+        "workload": names,
+        "cluster": clusters,
+        "same_cluster": np.sum(same, axis=0) * share,
+        "representative": names[list(subset)][_squared_distances(z)[:, subset].argmin(axis=1)],
+        "chosen": [share * sum(n for chosen, n in subsets.items() if index in chosen) for index in range(len(names))],
+    }
+    best = {
+        "workloads": ", ".join(names[list(subset)]),
+        "k": k,
+        "coverage": coverage,
+        "same_subset": subsets[subset] * share,
+        "exhaustive": math.comb(len(names), k) <= _MAX_SUBSETS,
+    }
     return {
         "scores": pd.DataFrame(pca.transform(z), columns=components).assign(workload=names, suite=suites),
         "loadings": pd.DataFrame(pca.components_.T, columns=components).assign(metric=np.array(metrics)[varying]),
         "variance": pd.DataFrame({"component": components, "share": pca.explained_variance_ratio_}),
-        "suites": pd.DataFrame(
-            [(a, b, float(np.linalg.norm(centres[a] - centres[b]))) for a, b in itertools.combinations(centres, 2)],
-            columns=["suite", "other", "distance"],
-        ),
-        "members": pd.DataFrame(
-            {
-                "workload": names,
-                "cluster": clusters,
-                "same_cluster": np.sum(same, axis=0) * share,
-                "representative": names[list(subset)][_squared_distances(z)[:, subset].argmin(axis=1)],
-                "chosen": [
-                    share * sum(n for chosen, n in subsets.items() if index in chosen) for index in range(len(names))
-                ],
-            }
-        ),
-        "subset": pd.DataFrame(
-            [
-                {
-                    "workloads": ", ".join(names[list(subset)]),
-                    "k": k,
-                    "coverage": coverage,
-                    "same_subset": subsets[subset] * share,
-                    "exhaustive": math.comb(len(names), k) <= _MAX_SUBSETS,
-                }
-            ]
-        ),
+        "suites": pd.DataFrame(distances, columns=["suite", "other", "distance"]),
+        "members": pd.DataFrame(members),
+        "subset": pd.DataFrame([best]),
     }
 
 
@@ -123,33 +108,3 @@ def _best_subset(z: Floats, k: int) -> tuple[tuple[int, ...], float]:
         left = distances[:, tried].min(axis=2).sum(axis=0)
         chosen = tried[left.round(9).argmin()].tolist()
     return tuple(sorted(chosen)), float(1 - left.min() / (z**2).sum())
-
-
-def space_plot(space: Mapping[str, pd.DataFrame], source: str = "") -> "Figure":
-    """Draw the result of `workload_space`: the first two components beside a dendrogram."""
-    from scipy.cluster import hierarchy
-
-    scores, shares = space["scores"], space["variance"].share
-    with style.drawing(4.2, source) as figure:
-        left, right = figure.subplots(1, 2, width_ratios=(3, 2))
-        for index, (suite, points) in enumerate(scores.groupby("suite", sort=False)):
-            left.plot(points.PC1, points.PC2, linestyle="", markersize=4, label=suite, **style.series(index))
-        left.axhline(0, color=style.GREY, linewidth=0.5, zorder=0)
-        left.axvline(0, color=style.GREY, linewidth=0.5, zorder=0)
-        left.set(xlabel=f"PC1 ({shares[0]:.0%} of the variance)", ylabel=f"PC2 ({shares[1]:.0%})")
-        left.margins(0.12)
-        tree = hierarchy.linkage(scores.filter(regex=r"^PC\d"), "ward")
-        hierarchy.dendrogram(
-            tree,
-            ax=right,
-            labels=scores.workload.tolist(),
-            orientation="right",
-            link_color_func=lambda _: "k",
-            leaf_font_size=8,
-        )
-        k = int(space["subset"].k.iloc[0])
-        right.axvline(tree[-k:, 2][:2].mean(), color=style.GREY, linestyle="--", linewidth=0.8, label=f"cut into {k}")
-        right.set_xlabel("Ward distance (standard deviations)")
-        figure.legend(loc="outside lower center", ncols=5)
-        style.name_points(left, scores.PC1, scores.PC2, scores.workload)
-    return figure

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import yaml
 
 from factorbench.analysis.comparing.diff_inputs import Side
 from factorbench.analysis.estimating import intervals, verdicts
-from factorbench.analysis.estimating.intervals import exponential
+from factorbench.analysis.findings import records
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput
 from factorbench.hardware.snapshot import HostFacts
@@ -62,11 +63,8 @@ def _differences(a: HostFacts, b: HostFacts, subject: str | None = None) -> Iter
         # No two readings of the load are equal.
         if key == "load" and one and other and abs(float(one) - float(other)) < 1:
             continue
-        if (
-            not _LABELS.fullmatch(key)
-            and one != other
-            and (key.startswith("env.") or _without_case_or_spaces(one) != _without_case_or_spaces(other))
-        ):
+        is_same = one == other if key.startswith("env.") else _simplified(one) == _simplified(other)
+        if not is_same and not _LABELS.fullmatch(key):
             yield {"aspect": _aspect(key), "fact": key, "subject": subject, "a": one, "b": other}
 
 
@@ -77,17 +75,14 @@ def _aspect(fact: str) -> str:
     return next((name for name, pattern in _ASPECTS.items() if re.search(pattern, fact)), "other")
 
 
-def _without_case_or_spaces(value: str | None) -> str | None:
+def _simplified(value: str | None) -> str | None:
+    """Return a fact without its case and its spaces."""
     return value and re.sub(r"\s", "", value).casefold()
 
 
 def _mean_log(side: Side, subject: str) -> intervals.Estimate:
     mean = intervals.mean_of(map(math.log, side.times[subject]))
     return intervals.with_rounding(mean, side.rounding.get(subject), np.zeros(1, np.intp), np.ones(1))
-
-
-def _or_none(value: float) -> float | None:
-    return None if math.isnan(value) else value
 
 
 def compare(a: Side, b: Side) -> Comparison:
@@ -104,24 +99,20 @@ def compare(a: Side, b: Side) -> Comparison:
 
     logs = [[_mean_log(side, subject) for side in (b, a)] for subject in shared]
     estimates = [intervals.difference(*pair) for pair in logs]
-    gaps = []
-    for subject, (mean_b, mean_a), estimate, verdict in zip(
-        shared, logs, estimates, verdicts.decide(estimates, [math.log1p(DEFAULT_MARGIN)] * len(shared)), strict=True
-    ):
-        low, high = estimate.interval
-        gaps.append(
-            {
-                "subject": subject,
-                "ratio": _or_none(exponential(estimate.value)),
-                "low": _or_none(exponential(low)),
-                "high": _or_none(exponential(high)),
-                "p_adjusted": _or_none(verdict.p_adjusted),
-                "n_a": mean_a.n,
-                "n_b": mean_b.n,
-                "verdict": verdict.word,
-                "inconclusive_because": verdict.inconclusive_because,
-            }
-        )
+    decided = verdicts.decide(estimates, [math.log1p(DEFAULT_MARGIN)] * len(shared))
+    gaps = [
+        {
+            "subject": subject,
+            **estimate.as_ratio(),
+            "p_adjusted": verdict.p_adjusted,
+            "n_a": mean_a.n,
+            "n_b": mean_b.n,
+            "verdict": verdict.word,
+            "inconclusive_because": verdict.inconclusive_because,
+        }
+        for subject, (mean_b, mean_a), estimate, verdict in zip(shared, logs, estimates, decided, strict=True)
+    ]
+    gaps = records(pd.DataFrame(gaps))
     aspects = list(dict.fromkeys(difference["aspect"] for difference in differences))
     warnings = list(dict.fromkeys([*a.warnings, *b.warnings]))
     if not shared:
@@ -147,13 +138,10 @@ def _design(differences: list[dict[str, Any]]) -> str | None:
     """Return a design that tests those differences that need no root to change, or None if there is none."""
     factors: dict[str, list[str]] = {}
     for difference in differences:
-        if (
-            difference["fact"].startswith("env.")
-            and difference["fact"] != "env.NCCL_DEBUG_FILE"
-            and None not in (difference["a"], difference["b"])
-        ):
-            factors[difference["fact"]] = [difference["a"], difference["b"]]
-        elif difference["fact"].endswith(".placement") and {difference["a"], difference["b"]} == {"near", "far"}:
+        fact, values = difference["fact"], [difference["a"], difference["b"]]
+        if fact.startswith("env.") and fact != "env.NCCL_DEBUG_FILE" and None not in values:
+            factors[fact] = values
+        elif fact.endswith(".placement") and set(values) == {"near", "far"}:
             factors["placement"] = ["near", "far"]
         elif difference["aspect"] == GPU_INTERCONNECT:
             factors["interconnect"] = ["p2p", "host"]

@@ -61,14 +61,8 @@ def of_system(sets: Sequence[mlperf.ResultSet]) -> Side:
     for results in sets:
         if missed := sum(not log.converged for log in results.logs):
             warnings.append(f"{results.path}: {missed} runs did not converge, and are not in the gap")
-    return Side(
-        sets[0].system_name or str(sets[0].path),
-        "MLPerf system",
-        sets[0].system or {"system file": None},
-        times,
-        subjects,
-        warnings,
-    )
+    name, facts = sets[0].system_name or str(sets[0].path), sets[0].system or {"system file": None}
+    return Side(name, "MLPerf system", facts, times, subjects, warnings)
 
 
 def _of_snapshot(path: Path) -> Side:
@@ -98,11 +92,8 @@ def _of_run(run: Run) -> Side:
         **record.snapshot,
     }
     facts |= {"platform": design.platform, "software.factorbench": record.software.source_sha256[:12]}
-    facts |= {
-        f"software.{name}": version
-        for versions in record.software.frameworks.values()
-        for name, version in versions.items()
-    }
+    for versions in record.software.frameworks.values():
+        facts |= {f"software.{name}": version for name, version in versions.items()}
     facts |= {"gpu.links used": topology.describe(machine.links)} if machine.links else {}
     facts |= {name if name.startswith("env.") else f"design.{name}": level for name, level in design.fixed.items()}
     times, subjects, rounding = {}, {}, {}

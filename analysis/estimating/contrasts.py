@@ -24,7 +24,6 @@ class Contrast:
     """A row for each matched set of cells that was observed, which starts with the baseline's cell."""
     over: tuple[tuple[int, ...], ...]
     """The other factors' levels in each set. The contrast averages the sets with equal weights."""
-    cell_count: int
     fitted: Floats | None = None
     """A weight for every cell, if no set was matched and the cells form a fraction that gives the contrast."""
     aliases: tuple[str, ...] = ()
@@ -37,14 +36,6 @@ class Contrast:
             return weighted(self.sets)
         (used,) = np.nonzero(self.fitted)
         return used, self.fitted[used]
-
-    @property
-    def weights(self) -> Floats:
-        """Return a weight for every cell of the workload. All are zero where no matched set was observed."""
-        weights = np.zeros(self.cell_count)
-        used, used_weights = self.used_and_weights
-        weights[used] = used_weights
-        return weights
 
 
 def weighted(sets: Codes) -> tuple[Codes, Floats]:
@@ -76,7 +67,6 @@ def _contrasts(cells: Cells, changed: tuple[int, ...], held: tuple[int, ...] = (
             held=dict(zip(held, levels[len(changed) :], strict=True)),
             sets=np.array(list(sets.values()), np.intp).reshape(len(sets), 2 ** len(changed)),
             over=tuple(sets),
-            cell_count=len(cells.codes),
         )
 
 

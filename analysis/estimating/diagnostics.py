@@ -8,9 +8,8 @@ import pandas as pd
 from scipy import special
 
 from factorbench.analysis.estimating import intervals
-from factorbench.analysis.estimating.cells import Floats
-from factorbench.analysis.estimating.effects import MAIN_LABELS, Effect
-from factorbench.analysis.estimating.intervals import exponential
+from factorbench.analysis.estimating.cells import Experiment, Floats
+from factorbench.analysis.estimating.effects import MAIN_LABELS, Effect, shown
 from factorbench.store.reader import in_words
 
 _FEWEST_BLOCKS = 5
@@ -37,23 +36,15 @@ def outliers(values: Floats) -> list[int]:
     return sorted(removed[:count])
 
 
-def outlying_blocks(effects: Sequence[Effect], linear: bool) -> pd.DataFrame:
+def outlying_blocks(study: Experiment, effects: Sequence[Effect]) -> pd.DataFrame:
     """Return a row for each block in which an effect lies far from its value in the other blocks."""
-    shown = float if linear else exponential
     rows = []
     for effect in effects:
         by_block = effect.estimate.by_block if effect.estimate else {}
         blocks, values = list(by_block), np.array(list(by_block.values()))
-        positions = outliers(values)
-        rows += [
-            {
-                **effect.labels,
-                "block": blocks[position],
-                "value": shown(values[position]),
-                "other_blocks": shown(np.delete(values, positions).mean()),
-            }
-            for position in positions
-        ]
+        for position in (positions := outliers(values)):
+            value, others = shown(study, values[position]), shown(study, np.delete(values, positions).mean())
+            rows.append({**effect.labels, "block": blocks[position], "value": value, "other_blocks": others})
     return pd.DataFrame(rows, columns=[*MAIN_LABELS, "block", "value", "other_blocks"])
 
 

@@ -143,7 +143,8 @@ def _from_trials(effect: Effect, estimate: Estimate) -> dict[str, Any]:
     cells, trials = effect.cells, effect.cells.trials
     if "evidence" not in trials:
         return {"evidence": "unknown", "limited_by": "unknown", "gpu_busy_share": math.nan}
-    weights = effect.contrast.weights[cells.rows.cell]
+    # Each trial gets the weight of its cell.
+    weights = np.bincount(*effect.contrast.used_and_weights, minlength=len(cells.codes))[cells.rows.cell]
     used = compared = weights != 0
     if estimate.by_block:
         used = compared & np.array([block in estimate.by_block for block in cells.blocks])[cells.rows.block]

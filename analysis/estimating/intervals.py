@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +70,11 @@ class Estimate:
 def exponential(value: float) -> float:
     """Return exp(value) without overflow, since two very different blocks can give an interval that no float holds."""
     return math.exp(min(max(value, -700), 700)) if not math.isnan(value) else value
+
+
+def with_ends(name: str, value_low_high: Iterable[Any]) -> dict[str, Any]:
+    """Return a value and the ends of its interval as the columns `NAME`, `NAME_low` and `NAME_high`."""
+    return dict(zip((name, f"{name}_low", f"{name}_high"), value_low_high, strict=True))
 
 
 def over_blocks(by_block: dict[object, float], first_stage: int | None = None) -> Estimate:

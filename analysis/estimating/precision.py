@@ -38,16 +38,14 @@ def of_run(run: Run) -> dict[str, Precision]:
     design, trials = run.design, run.trials[~run.trials.check]
     precisions = {}
     for cells in study.parts:
-        estimated = [effect for effect in main if effect.cells is cells and effect.estimate]
+        own = [effect for effect in main if effect.cells is cells]
+        spreads = [(effect.estimate, _spread(effect, effect.estimate, run)) for effect in own if effect.estimate]
         blocks = int(trials.block[trials.workload == cells.workload].max())
         is_reached = False
         if design.until and design.first_stage and design.factors:
             # An effect that has no estimate after the first stage would gain none from more blocks either.
-            narrow = (
-                is_narrow(effect.estimate, design.until, design.first_stage) for effect in estimated if effect.estimate
-            )
+            narrow = (is_narrow(estimate, design.until, design.first_stage) for estimate, _ in spreads)
             is_reached = blocks >= design.first_stage and all(narrow)
-        spreads = [(effect.estimate, _spread(effect, run)) for effect in estimated if effect.estimate]
         expected = functools.partial(_half_width_after, spreads, design.first_stage)
         precisions[str(cells.workload)] = Precision(blocks, is_reached, expected)
     return precisions
@@ -64,11 +62,10 @@ def _half_width_after(spreads: Sequence[tuple[Estimate, float]], first_stage: in
     return float(np.max(widths)) if widths else math.nan
 
 
-def _spread(effect: Effect, run: Run) -> float:
+def _spread(effect: Effect, estimate: Estimate, run: Run) -> float:
     """Estimate the standard deviation of one block's contrast. Before the third block, the turns help to show it."""
-    assert effect.estimate is not None
-    between_blocks = effect.estimate.error * math.sqrt(effect.estimate.n)
-    return between_blocks if effect.estimate.n > 2 else float(np.fmax(between_blocks, _spread_of_turns(effect, run)))
+    between_blocks = estimate.error * math.sqrt(estimate.n)
+    return between_blocks if estimate.n > 2 else float(np.fmax(between_blocks, _spread_of_turns(effect, run)))
 
 
 def _spread_of_turns(effect: Effect, run: Run) -> float:

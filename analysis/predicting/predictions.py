@@ -119,13 +119,12 @@ def choose_links(links: LinkText | Iterable[LinkText]) -> list[Link]:
     return list(dict.fromkeys(chosen))
 
 
-def device_counts(devices: Devices) -> list[int]:
+def device_counts(devices: Devices | Iterable[str], option: str = "devices") -> list[int]:
     listed = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else [devices]
     if not listed:
         raise BadInput("a prediction needs at least one number of devices")
-    return list(
-        dict.fromkeys(read_option("devices", count, lambda text: values.whole(text, 1, 100_000)) for count in listed)
-    )
+    counts = (read_option(option, count, lambda text: values.whole(text, 1, 100_000)) for count in listed)
+    return list(dict.fromkeys(counts))
 
 
 def _slowest_rate(step: OneDeviceStep, devices: int, field: str) -> float:

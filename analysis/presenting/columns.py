@@ -35,6 +35,11 @@ def with_span(name: str, low: str, high: str, by: float = 1) -> Column:
     return show
 
 
+def spanned(name: str, by: float = 1) -> Column:
+    """Show a value whose interval is in the columns `NAME_low` and `NAME_high`."""
+    return with_span(name, f"{name}_low", f"{name}_high", by)
+
+
 def known_limit(row: Row) -> str | None:
     """Leave `unknown` empty, so that a table in which no limit is known has no such column."""
     return None if row["limited_by"] == "unknown" else row["limited_by"]

@@ -1,7 +1,6 @@
 """Figures of effects, interactions, turn times and quality curves."""
 
 import itertools
-import math
 import textwrap
 from typing import TYPE_CHECKING, Unpack
 
@@ -9,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from factorbench.analysis import findings
-from factorbench.analysis.estimating import diagnostics, experiment
+from factorbench.analysis.estimating import experiment
 from factorbench.analysis.estimating.cells import Cells, Experiment
 from factorbench.analysis.estimating.experiment import Options
 from factorbench.analysis.estimating.intervals import Estimator, exponential
 from factorbench.analysis.presenting import style, words
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput
-from factorbench.store.reader import Run
+from factorbench.store.reader import Run, in_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,24 +45,15 @@ def forest_plot(effects: pd.DataFrame, margin: float | None = DEFAULT_MARGIN, so
         if is_ratio:
             axes.set_xscale("log")
             if margin:
-                axes.axvspan(
-                    1 / (1 + margin), 1 + margin, color="#e6e6e6", zorder=0, label=f"±{margin * 100:g}% margin"
-                )
+                label = f"±{margin * 100:g}% margin"
+                axes.axvspan(1 / (1 + margin), 1 + margin, color="#e6e6e6", zorder=0, label=label)
         column = "ratio" if is_ratio else "difference"
         value, bars = effects[column].to_numpy(float), style.error_bars(effects, column)
         judged = np.array([_judgement(row) for row in rows])
-        for verdict, look in (_VERDICTS | _REASONS | _OUTCOMES).items():
+        for verdict, index in (_VERDICTS | _REASONS | _OUTCOMES).items():
             if len(positions := np.flatnonzero(judged == verdict)):
-                axes.errorbar(
-                    value[positions],
-                    positions,
-                    xerr=bars[:, positions],
-                    linestyle="",
-                    capsize=2.5,
-                    markersize=4.5,
-                    label=verdict,
-                    **style.series(look),
-                )
+                look = style.series(index, linestyle="", capsize=2.5, markersize=4.5, label=verdict)
+                axes.errorbar(value[positions], positions, xerr=bars[:, positions], **look)
         axes.set_yticks(range(len(rows)), labels)
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.tick_params(axis="y", length=0)
@@ -73,9 +63,9 @@ def forest_plot(effects: pd.DataFrame, margin: float | None = DEFAULT_MARGIN, so
         numbers.spines["right"].set_visible(False)
         if is_ratio:
             style.plain_log_ticks(axes.xaxis)
-        axes.set_xlabel(
-            "Time over the baseline's (above 1 is slower)" if is_ratio else f"Difference in {rows[0]['measure']}"
-        )
+            axes.set_xlabel("Time over the baseline's (above 1 is slower)")
+        else:
+            axes.set_xlabel(f"Difference in {rows[0]['measure']}")
         figure.legend(loc="outside lower center", ncols=3 if _REASONS.keys() & set(judged) else 5)
     return figure
 
@@ -135,11 +125,9 @@ def interaction_panels(study: Experiment) -> list[tuple[Cells, int, int]]:
 def draw_interactions(study: Experiment, source: str, most_panels: int | None = None) -> "Figure":
     if not (panels := interaction_panels(study)[:most_panels]):
         raise BadInput("an interaction plot needs two factors with two levels each")
-    across = min(3, len(panels))
-    down = math.ceil(len(panels) / across)
-    with style.drawing(0.4 + 2.4 * down, source) as figure:
-        for place, (cells, first, second) in enumerate(panels, 1):
-            _panel(figure.add_subplot(down, across, place), study, cells, first, second)
+    with style.panels(len(panels), 2.4, source) as (figure, grid):
+        for axes, (cells, first, second) in zip(grid, panels, strict=True):
+            _panel(axes, study, cells, first, second)
         figure.supylabel("Difference from the first cell" if study.linear else "Time over the first cell's", fontsize=9)
     return figure
 
@@ -187,17 +175,12 @@ def bandwidth_plot(table: pd.DataFrame, source: str) -> "Figure":
         # With more series than colours, the points get their names in place of a legend.
         is_crowded = groups.ngroups > len(style.COLOURS)
         for index, ((workload, cell), rows) in enumerate(groups):
+            look = style.series(index, label=f"{workload} {cell}".strip() + ", measured")
+            if is_crowded:
+                look = style.series(0, label=None if index else "measured")
+            predicted, added = 1000 * rows.predicted_seconds, 1000 * rows.added_seconds
             bars = 1000 * style.error_bars(rows, "added_seconds")
-            label = f"{workload} {cell}".strip() + ", measured"
-            axes.errorbar(
-                1000 * rows.predicted_seconds,
-                1000 * rows.added_seconds,
-                bars,
-                linestyle="",
-                capsize=2,
-                label=(None if index else "measured") if is_crowded else label,
-                **style.series(0 if is_crowded else index),
-            )
+            axes.errorbar(predicted, added, bars, linestyle="", capsize=2, **look)
         ends = np.array([0, 1050 * table.predicted_seconds.max()])
         axes.plot(ends, ends, color=style.GREY, linewidth=0.8, label="bytes ÷ rate, predicted")
         axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="#e6e6e6", zorder=0, label="±10%")
@@ -208,29 +191,35 @@ def bandwidth_plot(table: pd.DataFrame, source: str) -> "Figure":
     return figure
 
 
+def remedies_plot(table: pd.DataFrame, source: str) -> "Figure":
+    """Draw the share of a slower link's cost that each remedy wins back."""
+    varying = [table[name] for name in ("workload", "level", "cell") if table[name].nunique() > 1]
+    labels = [", ".join(parts) for parts in zip(*varying, table.remedy, strict=True)]
+    with style.drawing(1.2 + 0.25 * len(table), source) as figure:
+        axes, places = figure.subplots(), np.arange(len(table))
+        bars = 100 * style.error_bars(table, "won_back", "won_back_low", "won_back_high")
+        axes.barh(places, 100 * table.won_back, 0.6, xerr=bars, color=style.COLOURS[0], capsize=2)
+        axes.axvline(100, color=style.GREY, linestyle="--", label="as fast as the first link without a remedy")
+        axes.set(yticks=places, yticklabels=labels, xlabel="The slower link's cost that is won back (%)")
+        axes.invert_yaxis()
+        figure.legend(loc="outside lower right")
+    return figure
+
+
 def turns_plot(logs: pd.DataFrame, source: str, most_cells: int = 7) -> "Figure":
     """Draw each turn's time over its trial's median, as a median over blocks. A slope means unsettled steps."""
     relative = logs.assign(y=logs.y - logs.groupby("launch").y.transform("median"))
     workloads = sorted(relative.workload.unique())[:12]
-    across = min(3, len(workloads))
-    down = math.ceil(len(workloads) / across)
-    with style.drawing(0.5 + 2.1 * down, source) as figure:
-        for place, workload in enumerate(workloads, 1):
-            axes = figure.add_subplot(down, across, place)
+    with style.panels(len(workloads), 2.2, source) as (figure, grid):
+        for axes, workload in zip(grid, workloads, strict=True):
             workload_turns = relative[relative.workload == workload]
             if workload_turns.cell.nunique() > most_cells:
                 workload_turns = workload_turns.assign(cell="all cells")
             for index, (cell, turns) in enumerate(workload_turns.groupby("cell")):
                 grouped = turns.groupby("turn").y
                 median = grouped.median()[grouped.size() >= grouped.size().max() / 2]
-                axes.plot(
-                    median.index,
-                    np.exp(median),
-                    linewidth=0.9,
-                    markersize=2,
-                    label=cell or "its one cell",
-                    **style.series(index),
-                )
+                look = style.series(index, linewidth=0.9, markersize=2, label=cell or "its one cell")
+                axes.plot(median.index, np.exp(median), **look)
             axes.axhline(1, color=style.GREY, linewidth=0.6, zorder=0)
             low, high = axes.get_ylim()
             axes.set(title=workload, xlabel="Turn", ylim=(min(low, 0.9), max(high, 1.15)))
@@ -243,29 +232,15 @@ def turns_plot(logs: pd.DataFrame, source: str, most_cells: int = 7) -> "Figure"
 def curves_plot(run: Run, source: str) -> "Figure":
     """Draw each trial's held-out quality against its training time."""
     trials = run.trials[run.trials.included & (run.trials.role == "main")]
-    cells = diagnostics.turn_logs(trials, run.turns, run.factors)[["launch", "turn", "workload", "cell"]]
-    turns = run.turns.merge(cells.rename(columns={"launch": "trial"}))
-    goals = {
-        workload.label: workload.goal
-        for workload in run.design.workloads
-        if workload.goal and workload.label in set(turns.workload)
-    }
-    across = min(3, len(goals))
-    down = math.ceil(len(goals) / across)
-    with style.drawing(0.4 + 2.5 * down, source) as figure:
-        for place, (workload, goal) in enumerate(goals.items(), 1):
-            axes = figure.add_subplot(down, across, place)
+    turns = run.turns.merge(trials[["trial", "workload"]].assign(cell=in_words(trials, run.factors)))
+    measured = [workload for workload in run.design.workloads if workload.label in set(turns.workload)]
+    goals = {workload.label: workload.goal for workload in measured if workload.goal}
+    with style.panels(len(goals), 2.5, source) as (figure, grid):
+        for axes, (workload, goal) in zip(grid, goals.items(), strict=True):
             for index, (cell, cell_turns) in enumerate(turns[turns.workload == workload].groupby("cell")):
                 for number, (_, curve) in enumerate(cell_turns.groupby("trial")):
-                    label = None if number else cell or "a trial"
-                    axes.plot(
-                        curve.seconds.cumsum(),
-                        curve.quality,
-                        linewidth=0.8,
-                        markersize=2,
-                        label=label,
-                        **style.series(index),
-                    )
+                    look = style.series(index, linewidth=0.8, markersize=2, label=None if number else cell or "a trial")
+                    axes.plot(curve.seconds.cumsum(), curve.quality, **look)
             axes.axhline(goal.target, color=style.GREY, linewidth=0.8, linestyle="--", label="target")
             axes.set(title=workload, xlabel="Training time (s)", ylabel=goal.metric)
             axes.legend(fontsize=7)

@@ -1,6 +1,7 @@
 """The colours, sizes and settings that all figures share."""
 
 import contextlib
+import math
 import textwrap
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,11 +18,13 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = "osD^vPX"
 GREY = "#666666"
 WIDTH_INCHES = 7.0
+_NAME_LOOK = {"textcoords": "offset points", "fontsize": 7, "va": "center"}
 
 
-def series(index: int) -> dict[str, Any]:
-    """Return the colour and the marker of a figure's series with this index."""
-    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[(index + index // len(COLOURS)) % len(MARKERS)]}
+def series(index: int, **more: Any) -> dict[str, Any]:
+    """Return the colour and the marker of a figure's series with this index, and any `more` of its properties."""
+    marker = MARKERS[(index + index // len(COLOURS)) % len(MARKERS)]
+    return {"color": COLOURS[index % len(COLOURS)], "marker": marker, **more}
 
 
 def error_bars(table: "pd.DataFrame", value: str, low: str = "low", high: str = "high") -> "np.ndarray":
@@ -55,6 +58,15 @@ def drawing(height_inches: float, source: str = "") -> Iterator["Figure"]:
         yield figure
 
 
+@contextlib.contextmanager
+def panels(count: int, row_inches: float, source: str) -> Iterator[tuple["Figure", list["Axes"]]]:
+    """Yield a `drawing` together with `count` panels on it, in rows of three."""
+    across = min(3, count)
+    down = math.ceil(count / across)
+    with drawing(0.4 + row_inches * down, source) as figure:
+        yield figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]
+
+
 def plain_log_ticks(axis: "Axis") -> None:
     """Put ticks such as 0.5, 1 and 1.25 on a logarithmic axis, at a density that suits its range."""
     from matplotlib import ticker
@@ -83,20 +95,11 @@ def name_points(axes: "Axes", x: Iterable[float], y: Iterable[float], names: Ite
     for *point, name in points:
         for across, up in places:
             line = {"arrowstyle": "-", "linewidth": 0.4, "color": GREY, "shrinkA": 0} if abs(up) > 8 else None
-            look: dict[str, Any] = {
-                "textcoords": "offset points",
-                "fontsize": 7,
-                "va": "center",
-                "ha": "left" if across > 0 else "right",
-            }
+            look: dict[str, Any] = {**_NAME_LOOK, "ha": "left" if across > 0 else "right"}
             text = axes.annotate(name[:24], (point[0], point[1]), (across, up), **look)
             box = text.get_window_extent()
             text.remove()
-            if (
-                not box.count_overlaps(taken)
-                and axes.bbox.contains(box.x0, box.y0)
-                and axes.bbox.contains(box.x1, box.y1)
-            ):
+            if not box.count_overlaps(taken) and all(axes.bbox.contains(*corner) for corner in (box.p0, box.p1)):
                 break
         axes.annotate(name[:24], (point[0], point[1]), (across, up), arrowprops=line, **look).set_in_layout(False)
         taken.append(box)

@@ -82,6 +82,11 @@ def compared(row: Row) -> tuple[str, str]:
     return (shortened(level), shortened(baseline)) if level != baseline else both
 
 
+def change_name(row: Row) -> str:
+    """Name a main effect in a warning, as in `ncf precision=bf16`."""
+    return " ".join(filter(None, [row["workload"], f"{row['factor']}={row['level']}"]))
+
+
 def _claim(row: Row) -> str:
     level, base = compared(row)
     change = f"{row['factor']}={level}"
@@ -143,16 +148,3 @@ def limit_sentence(row: Row) -> str:
 def headline(findings: "Findings") -> list[str]:
     """Return the sentences of every analysis, beginning with one for each main effect."""
     return [line for analysis in findings.analyses for line in analysis.sentences(findings)]
-
-
-def controls_sentence(outcomes: list[str]) -> str:
-    """Say how many controls passed, and what that means for the results."""
-    count, passed = len(outcomes), outcomes.count("passed")
-    if failed := outcomes.count("failed"):
-        return f"{failed} of {count} controls failed, so these results are in doubt."
-    if passed == count:
-        return {1: "The control passed.", 2: "Both controls passed."}.get(count, f"All {count} controls passed.")
-    if count == 1:
-        return "The control is uninformative: it is too imprecise to check these results."
-    rest = "The other is" if count - passed == 1 else "The others are" if passed else "They are"
-    return f"{passed} of {count} controls passed. {rest} uninformative: too imprecise to check these results."

@@ -1,7 +1,6 @@
 """The chapter that reports an MLPerf results tree."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ import pandas as pd
 
 from factorbench.analysis.comparing import comparison, diff_inputs
 from factorbench.analysis.presenting import figures, style, views, words
-from factorbench.analysis.presenting.columns import Columns, field, scaled, with_span
+from factorbench.analysis.presenting.columns import ESTIMATE, Columns, field, scaled, with_span
 from factorbench.analysis.report.document import Chapter, Listing, Picture
 from factorbench.readers import mlperf
 
@@ -49,8 +48,7 @@ def chapter(root: Path, sets: Sequence[mlperf.ResultSet]) -> Chapter:
             "Benchmark": field("benchmark"),
             "A": field("a"),
             "B": field("b"),
-            "Ratio": lambda row: words.ratio(row["ratio"]),
-            "95% interval": lambda row: words.span(row["low"], row["high"], as_ratio=True),
+            **ESTIMATE,
             "Verdict": words.verdict,
             "They differ in": field("differ_in"),
         }
@@ -58,13 +56,8 @@ def chapter(root: Path, sets: Sequence[mlperf.ResultSet]) -> Chapter:
             f"{row.row}. {row.benchmark} ({'confounded' if row.confounded else 'one change'})"
             for row in gaps.itertuples()
         ]
-        items.append(
-            Picture(
-                "comparisons",
-                figures.forest_plot(gaps.assign(label=labels)[:_MAX_DRAWN], source=_SOURCE),
-                f"{explanation} Rows as below.",
-            )
-        )
+        forest = figures.forest_plot(gaps.assign(label=labels)[:_MAX_DRAWN], source=_SOURCE)
+        items.append(Picture("comparisons", forest, f"{explanation} Rows as below."))
         items.append(views.view("comparisons", "Comparisons", explanation, gaps, columns))
     columns = {
         "Submission": field("submission"),
@@ -106,33 +99,15 @@ def _comparisons(sets: Sequence[mlperf.ResultSet]) -> Iterator[dict[str, object]
 
 def _scaling_plot(series: pd.DataFrame) -> "Figure":
     benchmarks = sorted(series.benchmark.unique())
-    across = min(3, len(benchmarks))
-    down = math.ceil(len(benchmarks) / across)
-    with style.drawing(0.4 + 2.3 * down, _SOURCE) as figure:
-        for place, benchmark in enumerate(benchmarks, 1):
-            axes, rows = figure.add_subplot(down, across, place), series[series.benchmark == benchmark]
-            for index, ((submission, _), points) in enumerate(
-                rows.sort_values("accelerators").groupby(["submission", "accelerator"])
-            ):
-                bars = style.error_bars(points, "minutes")
-                axes.errorbar(
-                    points.accelerators,
-                    points.minutes,
-                    bars,
-                    markersize=3,
-                    linewidth=0.8,
-                    label=str(submission)[:22],
-                    **style.series(index),
-                )
+    with style.panels(len(benchmarks), 2.3, _SOURCE) as (figure, grid):
+        for axes, benchmark in zip(grid, benchmarks, strict=True):
+            rows = series[series.benchmark == benchmark].sort_values("accelerators")
+            for index, ((submission, _), points) in enumerate(rows.groupby(["submission", "accelerator"])):
+                look = style.series(index, markersize=3, linewidth=0.8, label=str(submission)[:22])
+                axes.errorbar(points.accelerators, points.minutes, style.error_bars(points, "minutes"), **look)
                 first, counts = points.iloc[0], points.accelerators.to_numpy()
-                axes.plot(
-                    counts,
-                    first.minutes * first.accelerators / counts,
-                    ":",
-                    color=style.GREY,
-                    linewidth=0.7,
-                    label=None if index else "ideal",
-                )
+                ideal = first.minutes * first.accelerators / counts
+                axes.plot(counts, ideal, ":", color=style.GREY, linewidth=0.7, label=None if index else "ideal")
             axes.set(xscale="log", yscale="log", title=benchmark, xlabel="Accelerators", ylabel="Minutes")
             style.plain_log_ticks(axes.xaxis)
             style.plain_log_ticks(axes.yaxis)

@@ -67,7 +67,7 @@ class Presentation:
 
     def passes(self, findings: "Findings") -> bool:
         """Return whether the result passes the gate, and say on standard error why not."""
-        from factorbench.analysis.estimating import gate
+        from factorbench.analysis.presenting import gate
 
         if self.fail_if is None:
             return True

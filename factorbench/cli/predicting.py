@@ -7,7 +7,6 @@ import typer
 
 from factorbench.cli import output
 from factorbench.cli.output import Json
-from factorbench.errors import read_option
 
 
 def predict(
@@ -25,15 +24,11 @@ def predict(
     from factorbench.analysis import findings
     from factorbench.analysis.analyses import predictions as analysis
     from factorbench.analysis.predicting import predictions, steps
-    from factorbench.design import values
     from factorbench.links.named import NAMED
     from factorbench.store import shown
     from factorbench.store.reader import damage_of
 
-    counts = [
-        read_option("--devices", text, lambda text: values.whole(text, 1, 100_000))
-        for text in _split(devices or [",".join(map(str, predictions.DEVICES))])
-    ]
+    counts = predictions.device_counts(_split(devices), "--devices") if devices else predictions.DEVICES
     links = _split(link) if link else list(NAMED)
     loaded = shown.open_run(run)
     tables = {

@@ -27,8 +27,9 @@ def schedule(
 ) -> None:
     """Find the shortest schedule for jobs whose time depends on their device count."""
     from factorbench.analysis import findings
-    from factorbench.analysis.characterizing import characterization, scheduling
-    from factorbench.analysis.presenting import words
+    from factorbench.analysis.analyses import scaling
+    from factorbench.analysis.characterizing import scheduling
+    from factorbench.analysis.presenting import words, workload_figures
     from factorbench.analysis.report import exports
     from factorbench.design import values
     from factorbench.readers import table
@@ -37,7 +38,7 @@ def schedule(
     limit_seconds = read_option("--time-limit", time_limit, values.seconds)
     if source.is_dir():
         run = shown.open_run(source)
-        jobs, origin = characterization.jobs(run), f"{findings.provenance(run)}; the schedule is computed"
+        jobs, origin = scaling.jobs(run), f"{findings.provenance(run)}; the schedule is computed"
         if (run.trials.measure == "step_time").any():
             output.tell("Step times give no job's length, so each is taken to last an hour on its fewest devices.")
     else:
@@ -49,22 +50,17 @@ def schedule(
     if chart is not None:
         try:
             stem = chart.with_suffix("") if chart.suffix in (".png", ".pdf") else chart
-            output.tell(f"Chart: {exports.write_figure(scheduling.schedule_plot(tables, origin), stem)}")
+            output.tell(f"Chart: {exports.write_figure(workload_figures.schedule_plot(tables, origin), stem)}")
         except OSError as error:
             raise BadInput(f"{chart}: {error.strerror}") from error
     if as_json:
         return output.print_json(summary | {"jobs": placed})
     rows = [(row["job"], row["devices"], f"{row['start']:,.1f}", f"{row['end']:,.1f}") for row in placed]
     output.print_table(f"{origin}.", ("Job", "Devices", "Start, s", "End, s"), rows)
-    proof = (
-        "proven the shortest"
-        if summary["optimal"]
-        else f"not proven: the shortest is at most {summary['gap']:.1%} less"
-    )
-    interval = (
-        ""
-        if summary["saving_low"] is None
-        else f" (95% interval {words.span(summary['saving_low'], summary['saving_high'])})"
-    )
+    proof, interval = "proven the shortest", ""
+    if not summary["optimal"]:
+        proof = f"not proven: the shortest is at most {summary['gap']:.1%} less"
+    if summary["saving_low"] is not None:
+        interval = f" (95% interval {words.span(summary['saving_low'], summary['saving_high'])})"
     print(f"\n{summary['makespan_seconds']:,.1f} s, {proof}.")
     return print(f"It saves {summary['saving_seconds']:,.1f} s{interval} on running each job in turn.")

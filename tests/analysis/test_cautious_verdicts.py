@@ -12,7 +12,8 @@ import factorbench
 from benchmarks import hard_cases
 from factorbench import analysis
 from factorbench.analysis import findings
-from factorbench.analysis.estimating import controls, intervals, measures
+from factorbench.analysis.analyses import controls
+from factorbench.analysis.estimating import intervals, measures
 from factorbench.analysis.presenting import views, words
 from factorbench.analysis.release import earlier_estimates
 from factorbench.analysis.report import exports

@@ -11,7 +11,8 @@ from scipy import stats
 from benchmarks import coverage
 from factorbench import analysis
 from factorbench.analysis import findings
-from factorbench.analysis.estimating import costs, diagnostics, verdicts
+from factorbench.analysis.analyses import costs
+from factorbench.analysis.estimating import diagnostics, verdicts
 from factorbench.errors import BadInput
 
 PAIRED = {"response": "t", "factors": ["f"], "block": "block"}

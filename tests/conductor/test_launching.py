@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from factorbench import frameworks, workloads
-from factorbench.analysis.estimating import costs
+from factorbench.analysis.analyses import costs
 from factorbench.conductor.launching import processes
 from factorbench.conductor.launching.compile_caches import CompileCaches
 from factorbench.conductor.launching.launcher import Launcher

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import factorbench
-from factorbench.analysis import findings
-from factorbench.analysis.characterizing import rooflines
+from factorbench.analysis import findings, roofline_plot
 from factorbench.analysis.presenting import words
 from factorbench.conductor.measuring.warm_up import WarmUp
 from factorbench.conductor.preparing import batch_search
@@ -57,7 +56,7 @@ def test_the_roofline_of_the_h200_run_shows_where_waiting_kernels_alone_would_li
     assert points.limited_by["ssd"] == "host"
     assert points.gpu_busy_share["ssd"] == pytest.approx(0.21, abs=0.02)
     assert points.kernel_flops_per_second["ssd"] == pytest.approx(points.flops_per_second["ssd"] / 0.21, rel=0.1)
-    labels = [line.get_label() for line in rooflines.roofline_plot(tables["roofline"], tables["roofs"]).axes[0].lines]
+    labels = [line.get_label() for line in roofline_plot(tables["roofline"], tables["roofs"]).axes[0].lines]
     assert {"fp16, limited by the host", "fp16, the same kernels without the waiting"} <= set(labels)
 
 

@@ -1,9 +1,8 @@
 """Decides whether a result passes `--fail-if`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-Row = Mapping[str, Any]
+from factorbench.analysis.presenting.words import Row, change_name
 
 
 def failures(effects: Sequence[Row], not_estimated: Sequence[Row], condition: str, margin: float) -> Iterator[str]:
@@ -11,7 +10,7 @@ def failures(effects: Sequence[Row], not_estimated: Sequence[Row], condition: st
     if not effects and not not_estimated:
         yield "nothing was compared"
     for row in (*not_estimated, *effects):
-        name = " ".join(filter(None, [row["workload"], f"{row['factor']}={row['level']}"]))
+        name = change_name(row)
         if row.get("high") is None:
             yield f"{name} has no interval, and so no verdict"
         elif row["verdict"] == "slower":
