@@ -2,148 +2,55 @@
 
 from factorbench.links.curve import Link
 
-
-def _measured(name: str, machine: str, devices: int, source: str, microseconds: dict[int, float]) -> Link:
-    seconds = tuple(time / 1e6 for time in microseconds.values())
-    return Link(name, source, machine, devices, tuple(microseconds), seconds)
-
-
-_CURVES = (
-    _measured(
-        "nvswitch",
-        "8 H100 SXM5 on an NVSwitch",
-        8,
-        "awslabs/awsome-distributed-ai:architectures/aws-batch/README.md",
-        {
-            8: 12.9,
-            1_024: 16.43,
-            32_768: 18.78,
-            262_144: 20.27,
-            1_048_576: 28.56,
-            2_097_152: 43.45,
-            4_194_304: 55.44,
-            8_388_608: 84.29,
-            16_777_216: 124,
-            33_554_432: 198.6,
-            67_108_864: 326.6,
-            134_217_728: 592.8,
-            1_073_741_824: 4253,
-        },
-    ),
-    _measured(
-        "nvlink",
-        "4 A100 SXM4 joined by NVLink",
-        4,
-        "rcc-uchicago/pedramh-profiling:polaris_nccl_metrics.md",
-        {
-            8: 39.6,
-            1_024: 45.39,
-            32_768: 58.44,
-            262_144: 63.57,
-            1_048_576: 68.54,
-            2_097_152: 75.82,
-            4_194_304: 90.2,
-            8_388_608: 116.69,
-            16_777_216: 195.46,
-            33_554_432: 317.64,
-            67_108_864: 599.52,
-            134_217_728: 1119.32,
-            1_073_741_824: 8106.6,
-        },
-    ),
-    _measured(
-        "bridge",
+_POLARIS = "rcc-uchicago/pedramh-profiling:polaris_nccl_metrics.md"
+_RTX_4090 = "https://blog.chlc.cc/p/rtx4090-gpudirect-p2p-unlocked"
+_RUNS = {
+    "nvswitch": ("8 H100 SXM5 on an NVSwitch", 8, "awslabs/awsome-distributed-ai:architectures/aws-batch/README.md"),
+    "nvlink": ("4 A100 SXM4 joined by NVLink", 4, _POLARIS),
+    "bridge": (
         "2 A40 with an NVLink bridge; large messages only",
         2,
         "eugenesiow/LLM-Insights:infrastructure/hardware/README.md",
-        {
-            1_073_741_824: 22661,
-            2_147_483_648: 45244,
-            4_294_967_296: 90472,
-            8_589_934_592: 180860,
-        },
     ),
-    _measured(
-        "rdma-200g",
-        "16 A100 in 4 nodes, on Slingshot 11",
-        16,
-        "rcc-uchicago/pedramh-profiling:polaris_nccl_metrics.md",
-        {
-            8: 142.18,
-            1_024: 132.57,
-            32_768: 183.23,
-            262_144: 226.42,
-            1_048_576: 412.68,
-            2_097_152: 663.86,
-            4_194_304: 752.79,
-            8_388_608: 649.48,
-            16_777_216: 1090.55,
-            33_554_432: 2045.76,
-            67_108_864: 4311.9,
-            134_217_728: 8776.81,
-            1_073_741_824: 70570.3,
-        },
-    ),
-    _measured(
-        "pcie",
-        "8 RTX 4090 on PCIe, with peer-to-peer",
-        8,
-        "https://blog.chlc.cc/p/rtx4090-gpudirect-p2p-unlocked",
-        {
-            8: 38.82,
-            1_024: 41.7,
-            32_768: 42.17,
-            262_144: 119.7,
-            1_048_576: 216.1,
-            2_097_152: 321.5,
-            4_194_304: 478.7,
-            8_388_608: 798.6,
-            16_777_216: 1472.8,
-            33_554_432: 2870.3,
-            67_108_864: 5705,
-            134_217_728: 11382,
-        },
-    ),
-    _measured(
-        "host",
-        "8 RTX 4090 on PCIe, through host memory",
-        8,
-        "https://blog.chlc.cc/p/rtx4090-gpudirect-p2p-unlocked",
-        {
-            8: 38.83,
-            1_024: 44.04,
-            32_768: 44.18,
-            262_144: 124.8,
-            1_048_576: 222.8,
-            2_097_152: 373.4,
-            4_194_304: 580.8,
-            8_388_608: 1041.8,
-            16_777_216: 1972.8,
-            33_554_432: 3905.6,
-            67_108_864: 7907.1,
-            134_217_728: 16253,
-        },
-    ),
-    _measured(
-        "host-slow",
+    "rdma-200g": ("16 A100 in 4 nodes, on Slingshot 11", 16, _POLARIS),
+    "pcie": ("8 RTX 4090 on PCIe, with peer-to-peer", 8, _RTX_4090),
+    "host": ("8 RTX 4090 on PCIe, through host memory", 8, _RTX_4090),
+    "host-slow": (
         "2 RTX 2080 Ti on PCIe 3.0, through host memory",
         2,
         "Anthony-Hoo/Anthony-Hoo.github.io:posts/AutoDL_Multi-GPU_Interconnection_Test.md",
-        {
-            8: 12.25,
-            1_024: 12.1,
-            32_768: 24.62,
-            262_144: 86.04,
-            1_048_576: 279.5,
-            2_097_152: 539.6,
-            4_194_304: 1065.1,
-            8_388_608: 2113.2,
-            16_777_216: 4209.7,
-            33_554_432: 8399.7,
-            67_108_864: 16801,
-            134_217_728: 33587,
-            1_073_741_824: 268588,
-        },
     ),
-)
-NAMED = {link.name: link for link in _CURVES}
+}
+"""The machine, the number of GPUs and the source of each run."""
+
+# fmt: off
+_MICROSECONDS: dict[int, tuple[float | None, ...]] = {
+    #       bytes   nvswitch    nvlink    bridge rdma-200g      pcie      host host-slow
+                8: (    12.9,     39.6,     None,   142.18,    38.82,    38.83,    12.25),
+            1_024: (   16.43,    45.39,     None,   132.57,     41.7,    44.04,     12.1),
+           32_768: (   18.78,    58.44,     None,   183.23,    42.17,    44.18,    24.62),
+          262_144: (   20.27,    63.57,     None,   226.42,    119.7,    124.8,    86.04),
+        1_048_576: (   28.56,    68.54,     None,   412.68,    216.1,    222.8,    279.5),
+        2_097_152: (   43.45,    75.82,     None,   663.86,    321.5,    373.4,    539.6),
+        4_194_304: (   55.44,     90.2,     None,   752.79,    478.7,    580.8,   1065.1),
+        8_388_608: (   84.29,   116.69,     None,   649.48,    798.6,   1041.8,   2113.2),
+       16_777_216: (     124,   195.46,     None,  1090.55,   1472.8,   1972.8,   4209.7),
+       33_554_432: (   198.6,   317.64,     None,  2045.76,   2870.3,   3905.6,   8399.7),
+       67_108_864: (   326.6,   599.52,     None,   4311.9,     5705,   7907.1,    16801),
+      134_217_728: (   592.8,  1119.32,     None,  8776.81,    11382,    16253,    33587),
+    1_073_741_824: (    4253,   8106.6,    22661,  70570.3,     None,     None,   268588),
+    2_147_483_648: (    None,     None,    45244,     None,     None,     None,     None),
+    4_294_967_296: (    None,     None,    90472,     None,     None,     None,     None),
+    8_589_934_592: (    None,     None,   180860,     None,     None,     None,     None),
+}
+"""The time for each size of message, with a column for each of the `_RUNS`. None stands for no measurement."""
+# fmt: on
+
+
+def _measured(column: int, name: str) -> Link:
+    machine, devices, source = _RUNS[name]
+    seconds = {size: time / 1e6 for size, times in _MICROSECONDS.items() if (time := times[column]) is not None}
+    return Link(name, source, machine, devices, tuple(seconds), tuple(seconds.values()))
+
+
+NAMED = {name: _measured(column, name) for column, name in enumerate(_RUNS)}
