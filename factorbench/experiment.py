@@ -12,7 +12,7 @@ from factorbench.conductor.cluster import jobs, slurm
 from factorbench.conductor.preparing import resume
 from factorbench.conductor.request import Request
 from factorbench.design import parse, values
-from factorbench.design.stopping import Precision
+from factorbench.design.stopping import Convergence
 from factorbench.errors import BadInput, RunFailed, read_option
 from factorbench.hardware.host import this_host
 from factorbench.store import writer
@@ -147,7 +147,7 @@ def new_request(
     return Request(file, platform, folder, smoke, _assess)
 
 
-def _assess(path: Path) -> Mapping[str, Precision]:
+def _assess(path: Path) -> Mapping[str, Convergence]:
     """Give the conductor the intervals that `effects` would print, so that one rule stops a run and reports it."""
     from factorbench.analysis.estimating import precision
     from factorbench.store.reader import Run

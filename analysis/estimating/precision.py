@@ -10,7 +10,7 @@ from scipy import special
 from factorbench.analysis.estimating import contrasts, effects, experiment
 from factorbench.analysis.estimating.effects import Effect
 from factorbench.analysis.estimating.intervals import ALPHA, Estimate, Method, exponential
-from factorbench.design.stopping import Precision
+from factorbench.design.stopping import Convergence
 from factorbench.errors import BadInput
 from factorbench.store.reader import Run
 
@@ -27,7 +27,7 @@ def is_narrow(estimate: Estimate, until: float, first_stage: int) -> bool:
     return estimate.n >= first_stage and half_width(estimate) <= until
 
 
-def of_run(run: Run) -> dict[str, Precision]:
+def of_run(run: Run) -> dict[str, Convergence]:
     """Return the precision of each workload that has run, by its label."""
     try:
         study = experiment.of(run)
@@ -47,7 +47,7 @@ def of_run(run: Run) -> dict[str, Precision]:
             narrow = (is_narrow(estimate, design.until, design.first_stage) for estimate, _ in spreads)
             is_reached = blocks >= design.first_stage and all(narrow)
         expected = functools.partial(_half_width_after, spreads, design.first_stage)
-        precisions[str(cells.workload)] = Precision(blocks, is_reached, expected)
+        precisions[str(cells.workload)] = Convergence(blocks, is_reached, expected)
     return precisions
 
 

@@ -21,7 +21,7 @@ from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.preparing import preflight, preparation, resume
 from factorbench.conductor.progress import Bar, duration, say
 from factorbench.design.plan import Group, Plan
-from factorbench.design.stopping import Assess, Precision
+from factorbench.design.stopping import Assess, Convergence
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import snapshot
 from factorbench.store import folder, writer
@@ -191,7 +191,7 @@ class _BlockLoop:
                 bar.say(sentence)
         return kept
 
-    def _record_stops(self, precisions: Mapping[str, Precision]) -> dict[str, int]:
+    def _record_stops(self, precisions: Mapping[str, Convergence]) -> dict[str, int]:
         stopped, record = budget.stopped_groups(self.context.plan, precisions), folder.read_record(self.path)
         if stopped != record.stopped:
             writer.replace_record(self.path, record.model_copy(update={"stopped": stopped}))

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from factorbench.conductor.progress import duration
 from factorbench.design.plan import Group, Plan, check_names
-from factorbench.design.stopping import Precision
+from factorbench.design.stopping import Convergence
 
 
-def stopped_groups(plan: Plan, precisions: Mapping[str, Precision]) -> dict[str, int]:
+def stopped_groups(plan: Plan, precisions: Mapping[str, Convergence]) -> dict[str, int]:
     """Return the last block of each group whose workload has reached the design's `until`."""
     reached = {label: precision.blocks for label, precision in precisions.items() if precision.is_reached}
     groups = [*plan.groups, *check_names(plan.design, plan.groups)]
@@ -17,7 +17,7 @@ def stopped_groups(plan: Plan, precisions: Mapping[str, Precision]) -> dict[str,
 
 def forecast(
     plan: Plan,
-    precisions: Mapping[str, Precision],
+    precisions: Mapping[str, Convergence],
     blocks_left: Sequence[Sequence[Group]],
     trial_seconds: float,
     seconds_to_deadline: float | None,
@@ -42,7 +42,7 @@ def forecast(
         yield _what_the_deadline_buys(precisions, expected, seconds_to_deadline / trial_seconds)
 
 
-def _blocks_needed(plan: Plan, precision: Precision) -> int | None:
+def _blocks_needed(plan: Plan, precision: Convergence) -> int | None:
     """Return the blocks after which a workload is expected to stop, or None if its noise is still unknown."""
     design = plan.design
     if design.until is None or design.first_stage is None or math.isnan(precision.half_width_after(design.blocks)):
@@ -53,7 +53,7 @@ def _blocks_needed(plan: Plan, precision: Precision) -> int | None:
     return next((count for count in candidates if precision.half_width_after(count) <= design.until), design.blocks)
 
 
-def _what_the_deadline_buys(precisions: Mapping[str, Precision], groups: Sequence[Group], trials: float) -> str:
+def _what_the_deadline_buys(precisions: Mapping[str, Convergence], groups: Sequence[Group], trials: float) -> str:
     """`trials` is the number that fit before the deadline, which is fewer than the `groups` hold."""
     for group in groups:
         if (trials := trials - len(group.entries)) < 0:

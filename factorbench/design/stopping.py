@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Precision:
+class Convergence:
     """The state of one workload's main effects."""
 
     blocks: int
@@ -17,5 +17,5 @@ class Precision:
     """A function that gives the widest interval to expect after so many blocks, as a share, or NaN if unknown."""
 
 
-Assess = Callable[[Path], Mapping[str, Precision]]
+Assess = Callable[[Path], Mapping[str, Convergence]]
 """A function that reads a run folder and returns each workload's precision, by its label."""

@@ -12,7 +12,7 @@ from benchmarks import stopping_rule
 from factorbench import analysis
 from factorbench.analysis.estimating import intervals
 from factorbench.conductor import budget
-from factorbench.design.stopping import Precision
+from factorbench.design.stopping import Convergence
 from factorbench.errors import BadInput
 from tests import support
 from tests.support import BRIEF, command, planned
@@ -135,8 +135,8 @@ def test_the_forecast_gives_the_duration_and_what_the_deadline_buys():
     plan = planned(DESIGN.replace("controls: resnet50", "controls: off") + "blocks: 12\nuntil: 2%")
     later = list(plan.blocks())[1:]
     precisions = {
-        "ncf": Precision(1, False, lambda blocks: 0.06 / math.sqrt(blocks) - 1e-9),
-        "resnet50": Precision(1, False, lambda blocks: 0.001),
+        "ncf": Convergence(1, False, lambda blocks: 0.06 / math.sqrt(blocks) - 1e-9),
+        "resnet50": Convergence(1, False, lambda blocks: 0.001),
     }
     # ncf needs 8 more blocks and resnet50 3, each of two trials. Five blocks in all need 14 more trials.
     duration, deadline = budget.forecast(plan, precisions, later, 30, 15 * 30)
