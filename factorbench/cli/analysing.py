@@ -15,7 +15,7 @@ from factorbench.errors import BadInput, read_option
 if TYPE_CHECKING:
     from factorbench.analysis.estimating.experiment import Options
     from factorbench.analysis.findings import Findings
-    from factorbench.readers.table import Table
+    from factorbench.readers.table import ParsedTable
 
 REPORT = "report"
 _MAX_ROWS = 200
@@ -150,7 +150,7 @@ def effects(
                 names, by = [results.factor], by or results.by
             response = response or benchmark_json.SECONDS
             frame = results.columns([*names, *filter(None, [block, by])], response)
-            read = table.Table(frame, results.warnings, results.note)
+            read = table.ParsedTable(frame, results.warnings, results.note)
         else:
             if not (response and names) and (export := table.export_in(source)):
                 response, names = response or export.response, names or list(export.factors)
@@ -174,7 +174,7 @@ def effects(
         raise typer.Exit(1)
 
 
-def _redact_labels(read: "Table", columns: list[str], baselines: dict[str, object]) -> None:
+def _redact_labels(read: "ParsedTable", columns: list[str], baselines: dict[str, object]) -> None:
     """Redact a table's levels in place, since they may be whole command lines, as hyperfine's are."""
     levels = {name: map(str, read.frame[name].unique()) for name in columns}
     labels = {name: list(filter(_MAY_HOLD_SECRET.search, column)) for name, column in levels.items()}

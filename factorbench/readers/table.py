@@ -20,7 +20,7 @@ _MAX_ROWS_ABOVE_HEADER = 200
 
 
 @dataclass(frozen=True)
-class Table:
+class ParsedTable:
     frame: pd.DataFrame
     """The requested columns under the requested names, indexed by each row's place in the file."""
     warnings: list[str]
@@ -35,7 +35,7 @@ def read(
     decimal: str | None = None,
     sheet: str | None = None,
     block: str | None = None,
-) -> Table:
+) -> ParsedTable:
     """Read the columns of names `labels` and the columns of numbers `values`.
 
     A missing number becomes NaN, with a warning. `block` is the column among `labels`, if any, that says which rows
@@ -105,7 +105,7 @@ def read(
     for name in labels:
         frame[name], decisions = spellings.merge_letter_case(frame[list(labels)], name, block not in (None, name))
         notices += [*(f"{path}: {decision}" for decision in decisions), spellings.lookalike_warning(name, frame[name])]
-    return Table(frame[wanted], [notice for notice in notices if notice], export.note if export else None)
+    return ParsedTable(frame[wanted], [notice for notice in notices if notice], export.note if export else None)
 
 
 def export_in(path: Path) -> exports.Export | None:
