@@ -50,8 +50,9 @@ def test_a_users_text_stays_text(folder):
 
 
 @pytest.mark.slow
-def test_several_runs_share_one_report(folder, tmp_path):
-    assert command("report", folder, folder, "--out", tmp_path).status == 0
+def test_several_runs_share_one_report(tmp_path):
+    small = support.RAW / "interconnect-cpu-001"
+    assert command("report", small, small, "--out", tmp_path).status == 0
     assert (tmp_path / "report.html").read_text().count("<article") == 2
 
 
