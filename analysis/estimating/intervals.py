@@ -86,11 +86,12 @@ def over_blocks(by_block: dict[object, float], first_stage: int | None = None) -
     values, n = np.array(list(by_block.values())), len(by_block)
     if n == 1:
         return Estimate(float(values[0]), 1, Method.ONE_BLOCK, by_block=by_block)
+    method, sample = Method.OVER_BLOCKS, values
     if first_stage is not None and n >= first_stage and not _turned_noisier(values, first_stage):
-        error = float(values[:first_stage].std(ddof=1)) / math.sqrt(n)
-        return Estimate(float(values.mean()), n, Method.TWO_STAGES, error, first_stage - 1, by_block)
-    error = float(values.std(ddof=1)) / math.sqrt(n)
-    return Estimate(float(values.mean()), n, Method.OVER_BLOCKS, error, n - 1, by_block)
+        method, sample = Method.TWO_STAGES, values[:first_stage]
+    # On a few values, NumPy's `std` takes several times as long as this, and a large table has 100,000 contrasts.
+    spread = math.sqrt(((sample - sample.sum() / len(sample)) ** 2).sum() / (len(sample) - 1))
+    return Estimate(float(values.sum()) / n, n, method, spread / math.sqrt(n), len(sample) - 1, by_block)
 
 
 def mean_of(values: Iterable[float], first_stage: int | None = None) -> Estimate:
@@ -204,6 +205,10 @@ class Estimator:
         return np.split(np.argsort(self._cells.cell, kind="stable"), self._counts.cumsum()[:-1])
 
     def _with_blocks(self, used: Codes, weights: Floats, block: Codes) -> Estimate | None:
+        names, cell_count = self._cells.blocks, len(self._counts)
+        if len(names) > 1 and len(self._y) == len(names) * cell_count:
+            # Every block holds every cell, as is usual, so there is no need to search for the complete ones.
+            return self._over_blocks(names, self._y.reshape(len(names), cell_count).T[used], weights)
         observed = np.concatenate([self._observations[cell] for cell in used])
         cells_in_block = np.bincount(block[observed])
         (complete,) = np.nonzero(cells_in_block == len(used))
@@ -214,7 +219,9 @@ class Estimator:
             if not len(complete) or (modelled is not None and not math.isnan(modelled.error)):
                 return modelled
         values = self._y[observed[cells_in_block[block[observed]] == len(used)]].reshape(len(used), len(complete))
-        blocks = [self._cells.blocks[index] for index in complete.tolist()]
+        return self._over_blocks([names[index] for index in complete.tolist()], values, weights)
+
+    def _over_blocks(self, blocks: Sequence[object], values: Floats, weights: Floats) -> Estimate:
         return over_blocks(dict(zip(blocks, (values.T @ weights).tolist(), strict=True)), self._cells.first_stage)
 
     def _may_pool(self, used: Codes) -> bool:

@@ -23,7 +23,7 @@ class Fit:
     """The coefficients' covariance, over the error variance."""
     hidden: Floats
     """A matrix whose columns are the combinations of the coefficients that the data say nothing about."""
-    residual_squares: float
+    residual_squares: Floats
     degrees_of_freedom: int
 
 
@@ -49,20 +49,21 @@ def dense(matrix: Matrix) -> Floats:
 
 
 def fit(x: Matrix, y: Floats, group: Codes | None) -> Fit:
-    """Fit `y` to the columns of `x` and a constant for each group. Time is linear in the observations and groups."""
+    """Fit `y` to the columns of `x` and a constant for each group. Time is linear in the observations and groups.
+
+    If `y` has several columns, each is fitted by itself.
+    """
     limits.check(
         x.shape[1], limits.MAX_MODEL_COLUMNS, "parameters to fit together", "use fewer levels, or a lower --order"
     )
     group = np.zeros(len(y), np.intp) if group is None else np.unique(group, return_inverse=True)[1]
     sizes = np.bincount(group)
+    members = indicators(group, len(sizes), len(y)).T
 
     def centred(values: Floats) -> Floats:
-        return np.asarray(values - (np.bincount(group, values) / sizes)[group])
+        return np.asarray(values - ((members @ values).T / sizes).T[group])
 
-    if not x.shape[1]:
-        # An analysis of variance makes many such fits, which need no algebra.
-        return Fit(np.empty(0), np.empty((0, 0)), np.empty((0, 0)), float((centred(y) ** 2).sum()), len(y) - len(sizes))
-    sums = indicators(group, len(sizes), len(y)).T @ x
+    sums = members @ x
     products = dense(x.T @ x)
     strengths, directions = np.linalg.eigh(products - dense(sums.T @ (sums * (1 / sizes[:, None]))))
     # A column that the groups or the other columns explain leaves only rounding errors, which must not count.
@@ -71,4 +72,4 @@ def fit(x: Matrix, y: Floats, group: Codes | None) -> Fit:
     coefficients = inverse @ (x.T @ centred(y))
     residuals = centred(y - x @ coefficients)
     degrees_of_freedom = len(y) - len(sizes) - int(seen.sum())
-    return Fit(coefficients, inverse, directions[:, ~seen], float((residuals**2).sum()), degrees_of_freedom)
+    return Fit(coefficients, inverse, directions[:, ~seen], (residuals**2).sum(axis=0), degrees_of_freedom)

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from factorbench.analysis.estimating import experiment, least_squares, limits, terms
-from factorbench.analysis.estimating.cells import Cells, Experiment
+from factorbench.analysis.estimating.cells import Cells, Experiment, Floats
 from factorbench.analysis.estimating.experiment import Options
 from factorbench.errors import BadInput, unknown
 from factorbench.store.reader import Run
@@ -29,11 +29,23 @@ def anova(data: Run | pd.DataFrame, **options: Unpack[Options]) -> pd.DataFrame:
 
 
 def anova_of(study: Experiment) -> pd.DataFrame:
-    rows = [row for cells in study.parts if len(cells.codes) > 1 for row in _anova(cells, study.order)]
+    parts = [cells for cells in study.parts if len(cells.codes) > 1]
+    # Workloads with the same cells in the same blocks share their model, so they are fitted together.
+    alike: dict[object, list[Cells]] = {}
+    for cells in parts:
+        layout = (codes.tobytes() for codes in (cells.codes, cells.cell, cells.block) if codes is not None)
+        alike.setdefault((*map(len, cells.levels), *layout), []).append(cells)
+    rows_of = {}
+    for group in alike.values():
+        lines = _sums_of_squares(group[0], np.column_stack([cells.y - cells.y[0] for cells in group]), study.order)
+        for column, cells in enumerate(group):
+            rows_of[cells.workload] = _tested([(name, df, float(squares[column])) for name, squares, df in lines])
+    rows = [(cells.workload, *row) for cells in parts for row in rows_of[cells.workload]]
     return pd.DataFrame(rows, columns=["workload", "term", "df", "sum_of_squares", "F", "p", "share"])
 
 
-def _anova(cells: Cells, order: int | None) -> Iterator[tuple[object, ...]]:
+def _sums_of_squares(cells: Cells, y: Floats, order: int | None) -> list[tuple[str, Floats, int]]:
+    """Return each term's name, its sum of squares in each column of `y`, and its df. The residual comes last."""
     if order is None:
         order = 1
         while order < len(cells.factors) and (
@@ -41,11 +53,10 @@ def _anova(cells: Cells, order: int | None) -> Iterator[tuple[object, ...]]:
         ):
             order += 1
     limits.check(len(terms.up_to(cells, order)), limits.MAX_MODEL_TERMS, "terms", "give a lower --order")
-    y = cells.y - cells.y[0]
     columns = {term: terms.columns(cells, term)[cells.cell] for term in terms.up_to(cells, order)}
 
     @functools.cache
-    def fit(kept: frozenset[terms.Term], block: bool) -> tuple[float, int]:
+    def fit(kept: frozenset[terms.Term], block: bool) -> tuple[Floats, int]:
         """Return the residual sum of squares and its degrees of freedom."""
         # The blocks, or the factor with the most levels if that has more, are taken out and need no columns.
         parts, group = [columns[term] for term in sorted(kept)], cells.block if block else None
@@ -58,31 +69,31 @@ def _anova(cells: Cells, order: int | None) -> Iterator[tuple[object, ...]]:
         fitted = least_squares.fit(least_squares.side_by_side(parts) if parts else np.empty((len(y), 0)), y, group)
         return fitted.residual_squares, fitted.degrees_of_freedom
 
-    lines: dict[str, tuple[float, int]] = {}
-    visible = []
+    def gain(narrower: tuple[Floats, int], wider: tuple[Floats, int]) -> tuple[Floats, int]:
+        return np.maximum(0, narrower[0] - wider[0]), narrower[1] - wider[1]
+
+    lines, visible = [], []
     for term in columns:
         others = frozenset(other for other in columns if not set(term) <= set(other))
-        squares, df = _gain(fit(others, True), fit(others | {term}, True))
-        if df > 0:
-            lines[":".join(cells.factors[factor] for factor in term)] = squares, df
+        squares, df = gain(fit(others, True), fit(others | {term}, True))
+        lines.append((":".join(cells.factors[factor] for factor in term), squares, df))
         if df > 0 or len(term) == 1:
             visible.append(term)
-    residual, degrees_of_freedom = fit(frozenset(columns), True)
-    residual = residual if degrees_of_freedom else 0.0
     if len(cells.blocks) > 1:
-        squares, df = _gain(fit(frozenset(visible), False), fit(frozenset(visible), True))
-        if df > 0:
-            lines = {"block": (squares, df), **lines}
-    total = residual + sum(squares for squares, _ in lines.values()) or math.nan
-    for name, (squares, df) in lines.items():
-        f = squares / df / (residual / degrees_of_freedom) if residual > 1e-24 * total else math.nan
-        yield cells.workload, name, df, squares, f, float(special.fdtrc(df, degrees_of_freedom, f)), squares / total
-    yield cells.workload, "residual", degrees_of_freedom, residual, math.nan, math.nan, residual / total
+        lines.insert(0, ("block", *gain(fit(frozenset(visible), False), fit(frozenset(visible), True))))
+    lines = [(name, squares, df) for name, squares, df in lines if df > 0]
+    return [*lines, ("residual", *fit(frozenset(columns), True))]
 
 
-def _gain(narrower: tuple[float, int], wider: tuple[float, int]) -> tuple[float, int]:
-    """Return the sum of squares that the wider of two fits explains beyond the other, and its degrees of freedom."""
-    return max(0, narrower[0] - wider[0]), narrower[1] - wider[1]
+def _tested(lines: Sequence[tuple[str, int, float]]) -> Iterator[tuple[object, ...]]:
+    """Add F, p and the share to each term's name, df and sum of squares. The last term is the residual."""
+    *effects, (_, residual_df, residual) = lines
+    residual = residual if residual_df else 0.0
+    total = residual + sum(squares for _, _, squares in effects) or math.nan
+    for name, df, squares in effects:
+        f = squares / df / (residual / residual_df) if residual > 1e-24 * total else math.nan
+        yield name, df, squares, f, float(special.fdtrc(df, residual_df, f)), squares / total
+    yield "residual", residual_df, residual, math.nan, math.nan, residual / total
 
 
 def variance_components(table: pd.DataFrame, response: str, nesting: Sequence[str]) -> pd.DataFrame:

@@ -86,11 +86,13 @@ def _blocks_needed(estimate: Estimate, margin: float, family: int) -> int | None
     def is_enough(blocks: int) -> bool:
         error, size = estimate.error * math.sqrt(estimate.n / blocks), abs(estimate.value)
         two_sided, one_sided, power = _quantiles(blocks, family)
-        inside = sum(special.stdtr(blocks - 1, (margin + side * size) / error - one_sided) for side in (-1, 1)) - 1
-        return bool(blocks > estimate.n and (size / error >= two_sided + power or inside >= _POWER))
+        if size / error >= two_sided + power:
+            return True
+        distances = ((margin + side * size) / error - one_sided for side in (-1, 1))
+        return size < margin and sum(special.stdtr(blocks - 1, distance) for distance in distances) - 1 >= _POWER
 
     # More blocks never lower the power.
-    position = bisect.bisect_left(_BLOCK_COUNTS, True, key=is_enough)
+    position = bisect.bisect_left(_BLOCK_COUNTS, True, bisect.bisect(_BLOCK_COUNTS, estimate.n), key=is_enough)
     return _BLOCK_COUNTS[position] if position < len(_BLOCK_COUNTS) else None
 
 
