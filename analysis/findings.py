@@ -1,6 +1,7 @@
 """Everything that `effects` and `report` say about a run or a table. Each part is computed when it is first used."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,8 @@ from factorbench.analysis.estimating import contrasts, effects, experiment
 from factorbench.analysis.estimating.cells import Experiment
 from factorbench.analysis.estimating.effects import Effect
 from factorbench.analysis.estimating.experiment import Options
-from factorbench.analysis.presenting import emulated_rows
+from factorbench.design.factors import emulation
+from factorbench.design.model import Design
 from factorbench.hardware import topology
 from factorbench.store.reader import Run, record_of
 from factorbench.store.records import RunRecord
@@ -46,6 +48,11 @@ class Findings:
         return self.source_run
 
     @property
+    def record(self) -> RunRecord:
+        """What is known of the run as a whole, such as its machine. Its measurements are in the run's tables."""
+        return record_of(self.run)
+
+    @property
     def platform(self) -> str | None:
         return None if self.source_run is None else self.run.design.platform
 
@@ -71,7 +78,7 @@ class Findings:
         warnings = [*self.input_warnings, *(text for analysis in ordered for text in analysis.warnings(self))]
         if self.source_run is None:
             return warnings
-        return list(dict.fromkeys([*warnings, *record_of(self.run).warnings]))
+        return list(dict.fromkeys([*warnings, *self.record.warnings]))
 
     def as_json(self) -> dict[str, object]:
         head = {"source": self.source, "platform": self.platform, "margin": self.study.margin}
@@ -93,6 +100,10 @@ class Tables(Mapping[str, pd.DataFrame]):
     def has_rows(self, key: str) -> bool:
         return key in self and len(self[key]) > 0
 
+    def rows(self, key: str) -> list[dict[str, Any]]:
+        """Return a table's `records`, or none if the table does not apply."""
+        return records(self[key]) if key in self else []
+
     def _compute(self, key: str) -> pd.DataFrame | None:
         if key not in self._computed and key in self.definitions:
             try:
@@ -101,7 +112,7 @@ class Tables(Mapping[str, pd.DataFrame]):
                 # Mapping's `in` and `get` would take a KeyError for a missing table, and hide the bug.
                 raise RuntimeError(f"computing the table {key!r} failed on the key {error}") from error
             run = self._findings.source_run
-            self._computed[key] = table if table is None or run is None else emulated_rows.marked(table, run.design)
+            self._computed[key] = table if table is None or run is None else _with_emulated(table, run.design)
         return self._computed.get(key)
 
     def __getitem__(self, key: str) -> pd.DataFrame:
@@ -116,12 +127,31 @@ class Tables(Mapping[str, pd.DataFrame]):
         return sum(key in self for key in self.definitions)
 
 
+def _with_emulated(table: pd.DataFrame, design: Design) -> pd.DataFrame:
+    """Mark the rows that rest on an emulated link, so that no exported table can pass for a measurement."""
+    if not design.links or "emulated" in table:
+        return table
+    real_levels = set(design.levels("interconnect")) - design.links.keys()
+    return table.assign(emulated=[_is_emulated(row, real_levels) for row in table.to_dict("records")])
+
+
+def _is_emulated(row: Mapping[Any, Any], real_levels: set[str]) -> bool:
+    """A row counts as emulated unless it is of one device, or names a real link and no emulated one."""
+    texts = [value for value in row.values() if isinstance(value, str)]
+    if str(row.get("devices")) == "1":
+        return False
+    if any(emulation.PREFIX in text for text in texts):
+        return True
+    named = {*texts, *(level for text in texts for level in re.findall(r"interconnect=([^,]+)", text))}
+    return not named & real_levels
+
+
 def of_run(run: Run, price: float | None = None, **options: Unpack[Options]) -> Findings:
     """Return the findings of a run. `price` is that of one device for an hour."""
     record = record_of(run)
     batches = record.preparation.batches if record.preparation else {}
     notes = (*record.notes, *(batch.describe(workload) for workload, batch in batches.items()))
-    return Findings(provenance(record), experiment.of(run, **options), options, notes, source_run=run, price=price)
+    return Findings(provenance(run), experiment.of(run, **options), options, notes, source_run=run, price=price)
 
 
 def of_table(
@@ -143,14 +173,14 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     return rows
 
 
-def provenance(record: RunRecord) -> str:
+def provenance(run: Run) -> str:
     """Say on what hardware a run was measured, and which links it emulated. Every figure carries this."""
-    links = record.design.links.values()
+    hardware, links = _hardware(record_of(run)), run.design.links.values()
     if not links:
-        return _hardware(record)
+        return hardware
     sources = "; ".join(f"{link.name} from {link.source}" if link.machine else link.name for link in links)
     return (
-        f"{_hardware(record)} with emulated links ({sources}), which leave out ranks waiting for each other and part "
+        f"{hardware} with emulated links ({sources}), which leave out ranks waiting for each other and part "
         "of an all-reduce's cost to the device"
     )
 

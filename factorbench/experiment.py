@@ -14,7 +14,7 @@ from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import resume
 from factorbench.design import parse
 from factorbench.design.parse import DesignFile
-from factorbench.design.stopping import Precision
+from factorbench.design.stopping import Convergence
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware.host import this_host
 from factorbench.store import writer
@@ -134,7 +134,7 @@ def carry_out(
     return EndedRun(conductor.path)
 
 
-def _assess(path: Path) -> Mapping[str, Precision]:
+def _assess(path: Path) -> Mapping[str, Convergence]:
     """Give the conductor the intervals that `effects` would print, so that one rule stops a run and reports it."""
     from factorbench.analysis.estimating import precision
     from factorbench.store.reader import Run

@@ -6,8 +6,8 @@ import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import contrasts, diagnostics, effects, variance
-from factorbench.analysis.estimating.intervals import Method
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.estimating.intervals import Method, exponential
+from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures, words
 from factorbench.analysis.presenting.columns import (
     CHANGE,
@@ -19,7 +19,7 @@ from factorbench.analysis.presenting.columns import (
     percent,
     scaled,
 )
-from factorbench.analysis.presenting.words import Row, number, p_value
+from factorbench.analysis.presenting.words import Row, change_name, number, p_value
 from factorbench.analysis.report.document import Picture
 
 _MAX_DRAWN_ROWS, _MAX_PANELS = 60, 18
@@ -69,10 +69,9 @@ def _effect_columns(findings: Findings) -> Columns:
     times: dict[tuple[str | None, ...], list[str]] = {}
     for effect in findings.main if findings.source_run and not findings.study.linear else ():
         if effect.estimate and (effect.cells.per in ("step", "optimizer_step") or effect.cells.measure == "wall_time"):
-            used, weights = effect.contrast.used_and_weights
-            baseline_seconds = effects.exponential(effect.estimator.mean(used[weights < 0]))
+            baseline_seconds = exponential(effect.baseline_mean)
             # Scaling by the ratio keeps the three numbers consistent where a block lacks one of the levels.
-            both = baseline_seconds, baseline_seconds * effects.exponential(effect.estimate.value)
+            both = baseline_seconds, baseline_seconds * exponential(effect.estimate.value)
             times[tuple(effect.labels[name] for name in effects.MAIN_LABELS)] = list(map(words.duration, both))
 
     def time_of(position: int) -> Column:
@@ -91,7 +90,7 @@ def _effect_columns(findings: Findings) -> Columns:
 
 
 def _sentences(findings: Findings) -> Iterator[str]:
-    for row in records(findings.tables["effects"]):
+    for row in findings.tables.rows("effects"):
         unproven = findings.platform is not None and row["evidence"] == "unknown"
         caveat = " Its evidence is unknown." if unproven else ""
         if aliases := row.get("aliases"):
@@ -102,20 +101,15 @@ def _sentences(findings: Findings) -> Iterator[str]:
         yield words.sentence(row, findings.study.margin) + caveat + words.limit_sentence(row)
 
 
-def _name(row: Row) -> str:
-    change = f"{row['factor']}={row['level']}"
-    return f"{row['workload']} {change}" if row["workload"] else change
-
-
 def _warnings(findings: Findings) -> Iterator[str]:
     if findings.source_run is None:
         yield from _constant_factor_warnings(findings)
-    for row in records(findings.tables["not_estimated"]):
-        yield f"{_name(row)} has no estimate: {row['reason']}."
+    for row in findings.tables.rows("not_estimated"):
+        yield f"{change_name(row)} has no estimate: {row['reason']}."
     yield from _interval_warnings(findings)
     outlying: dict[str, list[str]] = {}
-    for row in records(findings.tables["outliers"]):
-        outlying.setdefault(_name(row), []).append(str(row["block"]))
+    for row in findings.tables.rows("outliers"):
+        outlying.setdefault(change_name(row), []).append(str(row["block"]))
     for name, blocks in outlying.items():
         which = f"block {blocks[0]} lies" if len(blocks) == 1 else f"blocks {', '.join(blocks)} lie"
         yield f"{name}: {which} far from the others. The estimate includes every block."
@@ -150,7 +144,7 @@ def _interval_warnings(findings: Findings) -> Iterator[str]:
     for effect in findings.main:
         if effect.estimate and effect.estimate.method is Method.ONE_OBSERVATION:
             yield (
-                f"{_name(effect.labels)} rests on a single observation, which shows no spread. "
+                f"{change_name(effect.labels)} rests on a single observation, which shows no spread. "
                 "It has no interval and no verdict."
             )
     for step in findings.tables["effects"].resolution.dropna().unique():
@@ -238,7 +232,7 @@ ANALYSIS = Analysis(
         ),
         Table(
             key="outliers",
-            compute=lambda findings: diagnostics.outlying_blocks(findings.main, findings.study.linear),
+            compute=lambda findings: diagnostics.outlying_blocks(findings.study, findings.main),
             title="Outlying blocks",
             explanation="Blocks that the generalized ESD test flags at 5%. Every estimate includes them.",
             columns={

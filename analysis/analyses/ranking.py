@@ -7,8 +7,8 @@ import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
-from factorbench.analysis.estimating import effects
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.estimating.intervals import exponential
+from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field
 from factorbench.analysis.presenting.words import ratio
@@ -34,27 +34,13 @@ def _fastest_cells(findings: Findings) -> pd.DataFrame | None:
         fastest = int(logs.columns.to_numpy()[logs.sub(logs.mean(axis=1), axis=0).mean().argmin()])
         # The cells are sorted, so the first is the baseline wherever that ran.
         paired = (logs[fastest] - logs[0]).dropna()
-        fastest_name, first_name = (
-            ", ".join(
-                f"{name}={levels[code]}" for name, levels, code in zip(cells.factors, cells.levels, codes, strict=True)
-            )
-            for codes in cells.codes[[fastest, 0]]
-        )
-        rows.append(
-            {
-                "workload": cells.workload,
-                "cell": fastest_name,
-                "against": first_name,
-                "ratio": effects.exponential(paired.mean()),
-                "n": len(paired),
-                "cells": len(cells.codes),
-            }
-        )
-    return pd.DataFrame(rows)
+        names = (cells.in_words(enumerate(codes)) for codes in cells.codes[[fastest, 0]])
+        rows.append((cells.workload, *names, exponential(paired.mean()), len(paired), len(cells.codes)))
+    return pd.DataFrame(rows, columns=["workload", "cell", "against", "ratio", "n", "cells"])
 
 
 def _sentences(findings: Findings) -> Iterator[str]:
-    for row in records(findings.tables["fastest_cells"]) if "fastest_cells" in findings.tables else ():
+    for row in findings.tables.rows("fastest_cells"):
         emulated = " (with emulated links)" if findings.run.design.links else ""
         cells = f"the {row['cells']} cells that ran{emulated}"
         yield f"{row['workload']}: the fastest of {cells} is {row['cell']}. {_CAUTION}"

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from factorbench import files
-from factorbench.analysis.characterizing import characterization
 from factorbench.analysis.estimating import measures
 from factorbench.analysis.estimating.cells import Rounding
 from factorbench.errors import BadInput
@@ -16,7 +15,7 @@ from factorbench.hardware import topology
 from factorbench.hardware.snapshot import SNAPSHOT_FORMAT, HostFacts
 from factorbench.readers import json_text, mlperf
 from factorbench.store import shown
-from factorbench.store.reader import Run, damage_of, record_of
+from factorbench.store.reader import Run, counted_trials, damage_of, record_of
 from factorbench.store.records import RUN_FILE
 
 
@@ -62,14 +61,8 @@ def of_system(sets: Sequence[mlperf.ResultSet]) -> Side:
     for results in sets:
         if missed := sum(not log.converged for log in results.logs):
             warnings.append(f"{results.path}: {missed} runs did not converge, and are not in the gap")
-    return Side(
-        sets[0].system_name or str(sets[0].path),
-        "MLPerf system",
-        sets[0].system or {"system file": None},
-        times,
-        subjects,
-        warnings,
-    )
+    name, facts = sets[0].system_name or str(sets[0].path), sets[0].system or {"system file": None}
+    return Side(name, "MLPerf system", facts, times, subjects, warnings)
 
 
 def _of_snapshot(path: Path) -> Side:
@@ -90,7 +83,7 @@ def _of_snapshot(path: Path) -> Side:
 
 
 def _of_run(run: Run) -> Side:
-    record, trials = record_of(run), characterization.counted(run)
+    record, trials = record_of(run), counted_trials(run)
     machine, design = record.machine, record.design
     facts: HostFacts = {
         "system": machine.system,
@@ -99,11 +92,8 @@ def _of_run(run: Run) -> Side:
         **record.snapshot,
     }
     facts |= {"platform": design.platform, "software.factorbench": record.software.source_sha256[:12]}
-    facts |= {
-        f"software.{name}": version
-        for versions in record.software.frameworks.values()
-        for name, version in versions.items()
-    }
+    for versions in record.software.frameworks.values():
+        facts |= {f"software.{name}": version for name, version in versions.items()}
     facts |= {"gpu.links used": topology.describe(machine.links)} if machine.links else {}
     facts |= {name if name.startswith("env.") else f"design.{name}": level for name, level in design.fixed.items()}
     times, subjects, rounding = {}, {}, {}

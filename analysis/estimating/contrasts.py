@@ -24,7 +24,6 @@ class Contrast:
     """A row for each matched set of cells that was observed, which starts with the baseline's cell."""
     over: tuple[tuple[int, ...], ...]
     """The other factors' levels in each set. The contrast averages the sets with equal weights."""
-    cell_count: int
     fitted: Floats | None = None
     """A weight for every cell, if no set was matched and the cells form a fraction that gives the contrast."""
     aliases: tuple[str, ...] = ()
@@ -37,14 +36,6 @@ class Contrast:
             return weighted(self.sets)
         (used,) = np.nonzero(self.fitted)
         return used, self.fitted[used]
-
-    @property
-    def weights(self) -> Floats:
-        """Return a weight for every cell of the workload. All are zero where no matched set was observed."""
-        weights = np.zeros(self.cell_count)
-        used, used_weights = self.used_and_weights
-        weights[used] = used_weights
-        return weights
 
 
 def weighted(sets: Codes) -> tuple[Codes, Floats]:
@@ -76,7 +67,6 @@ def _contrasts(cells: Cells, changed: tuple[int, ...], held: tuple[int, ...] = (
             held=dict(zip(held, levels[len(changed) :], strict=True)),
             sets=np.array(list(sets.values()), np.intp).reshape(len(sets), 2 ** len(changed)),
             over=tuple(sets),
-            cell_count=len(cells.codes),
         )
 
 
@@ -87,35 +77,31 @@ def _completed(contrast: Contrast, fraction: Fraction) -> Contrast:
     return replace(contrast, fitted=weights, aliases=fraction.aliases(contrast.changed, weights))
 
 
-def _varied(cells: Cells) -> list[int]:
-    return [factor for factor, levels in enumerate(cells.levels) if len(levels) > 1]
-
-
 def main(cells: Cells) -> Iterator[Contrast]:
     """Yield a contrast for each level of each factor against its baseline."""
     fraction = Fraction(cells)
-    for factor in _varied(cells):
+    for factor in cells.varied:
         yield from (_completed(contrast, fraction) for contrast in _contrasts(cells, (factor,)))
 
 
 def interactions(cells: Cells) -> Iterator[Contrast]:
     """Yield a contrast for each pair of changes in two factors."""
-    is_fraction = any(contrast.fitted is not None for contrast in main(cells)) if len(_varied(cells)) > 2 else False
+    is_fraction = len(cells.varied) > 2 and any(contrast.fitted is not None for contrast in main(cells))
     fraction = Fraction(cells)
-    for pair in itertools.combinations(_varied(cells), 2):
+    for pair in itertools.combinations(cells.varied, 2):
         for contrast in _contrasts(cells, pair):
             yield _completed(contrast, fraction) if is_fraction else contrast
 
 
 def simple(cells: Cells) -> Iterator[Contrast]:
     """Yield a contrast for each change at each level of another factor."""
-    for factor, given in itertools.permutations(_varied(cells), 2):
+    for factor, given in itertools.permutations(cells.varied, 2):
         yield from _contrasts(cells, (factor,), (given,))
 
 
 def count(cells: Cells) -> dict[object, int]:
     """Count what `main`, `interactions` and `simple` would each give, without making any of it."""
-    moves = [len(cells.levels[factor]) - 1 for factor in _varied(cells)]
+    moves = [len(cells.levels[factor]) - 1 for factor in cells.varied]
     return {
         main: sum(moves),
         interactions: sum(map(math.prod, itertools.combinations(moves, 2))),
@@ -142,4 +128,4 @@ def averaged_over(cells: Cells, contrast: Contrast) -> str:
 
     if math.prod(map(len, used)) == len(contrast.over):
         return ", ".join(map(named, others, used))
-    return "; ".join(", ".join(map(named, others, ([code] for code in combination))) for combination in contrast.over)
+    return "; ".join(cells.in_words(zip(others, combination, strict=True)) for combination in contrast.over)

@@ -9,8 +9,8 @@ from scipy import special
 
 from factorbench.analysis.estimating import contrasts, effects, experiment
 from factorbench.analysis.estimating.effects import Effect
-from factorbench.analysis.estimating.intervals import ALPHA, Estimate, Method
-from factorbench.design.stopping import Precision
+from factorbench.analysis.estimating.intervals import ALPHA, Estimate, Method, exponential
+from factorbench.design.stopping import Convergence
 from factorbench.errors import BadInput
 from factorbench.store.reader import Run
 
@@ -19,7 +19,7 @@ _MIN_TURNS = 3
 
 def half_width(estimate: Estimate) -> float:
     """Return the share by which the interval of a ratio reaches above it, or NaN if there is no interval."""
-    return effects.exponential(estimate.interval[1] - estimate.value) - 1
+    return exponential(estimate.interval[1] - estimate.value) - 1
 
 
 def is_narrow(estimate: Estimate, until: float, first_stage: int) -> bool:
@@ -27,7 +27,7 @@ def is_narrow(estimate: Estimate, until: float, first_stage: int) -> bool:
     return estimate.n >= first_stage and half_width(estimate) <= until
 
 
-def of_run(run: Run) -> dict[str, Precision]:
+def of_run(run: Run) -> dict[str, Convergence]:
     """Return the precision of each workload that has run, by its label."""
     try:
         study = experiment.of(run)
@@ -38,18 +38,16 @@ def of_run(run: Run) -> dict[str, Precision]:
     design, trials = run.design, run.trials[~run.trials.check]
     precisions = {}
     for cells in study.parts:
-        estimated = [effect for effect in main if effect.cells is cells and effect.estimate]
+        own = [effect for effect in main if effect.cells is cells]
+        spreads = [(effect.estimate, _spread(effect, effect.estimate, run)) for effect in own if effect.estimate]
         blocks = int(trials.block[trials.workload == cells.workload].max())
         is_reached = False
         if design.until and design.first_stage and design.factors:
             # An effect that has no estimate after the first stage would gain none from more blocks either.
-            narrow = (
-                is_narrow(effect.estimate, design.until, design.first_stage) for effect in estimated if effect.estimate
-            )
+            narrow = (is_narrow(estimate, design.until, design.first_stage) for estimate, _ in spreads)
             is_reached = blocks >= design.first_stage and all(narrow)
-        spreads = [(effect.estimate, _spread(effect, run)) for effect in estimated if effect.estimate]
         expected = functools.partial(_half_width_after, spreads, design.first_stage)
-        precisions[str(cells.workload)] = Precision(blocks, is_reached, expected)
+        precisions[str(cells.workload)] = Convergence(blocks, is_reached, expected)
     return precisions
 
 
@@ -60,22 +58,20 @@ def _half_width_after(spreads: Sequence[tuple[Estimate, float]], first_stage: in
         if first_stage and (estimate.method is Method.TWO_STAGES or estimate.n < first_stage):
             degrees_of_freedom = min(blocks, first_stage) - 1
         quantile = float(special.stdtrit(degrees_of_freedom, 1 - ALPHA / 2))
-        widths.append(effects.exponential(quantile * spread / math.sqrt(blocks) + estimate.slack) - 1)
+        widths.append(exponential(quantile * spread / math.sqrt(blocks) + estimate.slack) - 1)
     return float(np.max(widths)) if widths else math.nan
 
 
-def _spread(effect: Effect, run: Run) -> float:
+def _spread(effect: Effect, estimate: Estimate, run: Run) -> float:
     """Estimate the standard deviation of one block's contrast. Before the third block, the turns help to show it."""
-    assert effect.estimate is not None
-    between_blocks = effect.estimate.error * math.sqrt(effect.estimate.n)
-    return between_blocks if effect.estimate.n > 2 else float(np.fmax(between_blocks, _spread_of_turns(effect, run)))
+    between_blocks = estimate.error * math.sqrt(estimate.n)
+    return between_blocks if estimate.n > 2 else float(np.fmax(between_blocks, _spread_of_turns(effect, run)))
 
 
 def _spread_of_turns(effect: Effect, run: Run) -> float:
     """Return the noise that the last block's turns leave in the contrast. Launches may differ by more than that."""
     rows, (used, weights) = effect.cells.rows, effect.contrast.used_and_weights
-    rows = rows[rows.block == rows.block.max()]
-    trials = run.trials.loc[rows.index].set_index(rows.cell).reindex(used)
+    trials = effect.cells.trials.set_index(rows.cell)[rows.block == rows.block.max()].reindex(used)
     turns = run.turns[run.turns.trial.isin(trials.trial) & (run.turns.units > 0)]
     if trials.trial.isna().any() or not (trials.measure == "step_time").all():
         return math.nan

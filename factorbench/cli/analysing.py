@@ -15,7 +15,7 @@ from factorbench.errors import BadInput, read_option
 if TYPE_CHECKING:
     from factorbench.analysis.estimating.experiment import Options
     from factorbench.analysis.findings import Findings
-    from factorbench.readers.table import Table
+    from factorbench.readers.table import ParsedTable
 
 REPORT = "report"
 _MAX_ROWS = 200
@@ -67,12 +67,11 @@ class Presentation:
 
     def passes(self, findings: "Findings") -> bool:
         """Return whether the result passes the gate, and say on standard error why not."""
-        from factorbench.analysis.estimating import gate
-        from factorbench.analysis.findings import records
+        from factorbench.analysis.presenting import gate
 
         if self.fail_if is None:
             return True
-        effects, not_estimated = (records(findings.tables[key]) for key in ("effects", "not_estimated"))
+        effects, not_estimated = (findings.tables.rows(key) for key in ("effects", "not_estimated"))
         failures = list(gate.failures(effects, not_estimated, self.fail_if, findings.study.margin))
         for failure in failures[:_MAX_ROWS]:
             output.tell(f"--fail-if {self.fail_if}: {failure}")
@@ -151,7 +150,7 @@ def effects(
                 names, by = [results.factor], by or results.by
             response = response or benchmark_json.SECONDS
             frame = results.columns([*names, *filter(None, [block, by])], response)
-            read = table.Table(frame, results.warnings, results.note)
+            read = table.ParsedTable(frame, results.warnings, results.note)
         else:
             if not (response and names) and (export := table.export_in(source)):
                 response, names = response or export.response, names or list(export.factors)
@@ -175,7 +174,7 @@ def effects(
         raise typer.Exit(1)
 
 
-def _redact_labels(read: "Table", columns: list[str], baselines: dict[str, object]) -> None:
+def _redact_labels(read: "ParsedTable", columns: list[str], baselines: dict[str, object]) -> None:
     """Redact a table's levels in place, since they may be whole command lines, as hyperfine's are."""
     levels = {name: map(str, read.frame[name].unique()) for name in columns}
     labels = {name: list(filter(_MAY_HOLD_SECRET.search, column)) for name, column in levels.items()}

@@ -7,7 +7,6 @@ import typer
 
 from factorbench.cli import output
 from factorbench.cli.output import Json
-from factorbench.errors import read_option
 
 
 def predict(
@@ -25,23 +24,19 @@ def predict(
     from factorbench.analysis import findings
     from factorbench.analysis.analyses import predictions as analysis
     from factorbench.analysis.predicting import predictions, steps
-    from factorbench.design import values
     from factorbench.links.named import NAMED
     from factorbench.store import shown
-    from factorbench.store.reader import damage_of, record_of
+    from factorbench.store.reader import damage_of
 
-    counts = [
-        read_option("--devices", text, lambda text: values.whole(text, 1, 100_000))
-        for text in _split(devices or [",".join(map(str, predictions.DEVICES))])
-    ]
+    counts = predictions.device_counts(_split(devices), "--devices") if devices else predictions.DEVICES
     links = _split(link) if link else list(NAMED)
     loaded = shown.open_run(run)
     tables = {
         "predictions": predictions.predict(loaded, counts, links),
         "slowest_links": predictions.slowest_links(loaded, counts),
     }
-    source = f"Predicted from one device. {findings.provenance(record_of(loaded))}"
-    notes = [*analysis.notes(loaded, steps.of_run(loaded))]
+    source = f"Predicted from one device. {findings.provenance(loaded)}"
+    notes = [*analysis.notes(loaded, steps.on_one_device(loaded))]
     notes += [f"{chosen.name} stands for {chosen.description}." for chosen in predictions.choose_links(links)]
     warnings = [*damage_of(loaded), *analysis.left_out(loaded, tables["predictions"])]
     output.warn(warnings)
