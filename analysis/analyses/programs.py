@@ -13,7 +13,7 @@ from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.words import duration, number
 from factorbench.design.factors import precision
 from factorbench.store.reader import attempts_of, counted_trials
-from factorbench.store.readings import Program
+from factorbench.store.readings import Program, Script
 from factorbench.store.records import LossWindow, Trial
 
 _MAX_NAMED_PACKAGES = 6
@@ -65,6 +65,10 @@ def _with_baselines(findings: Findings) -> Iterator[tuple[_Arm, _Arm]]:
         yield from ((arm, first) for arm in others)
 
 
+def _scripts(trial: Trial) -> list[Script]:
+    return [rank.script for rank in trial.ranks if rank.script]
+
+
 def _listed(values: Iterable[str | None]) -> str | None:
     return " or ".join(dict.fromkeys(filter(None, values))) or None
 
@@ -72,8 +76,8 @@ def _listed(values: Iterable[str | None]) -> str | None:
 def _programs(findings: Findings) -> pd.DataFrame | None:
     rows = []
     for arm in _arms(findings):
-        ranks = [rank for trial in arm.trials for rank in trial.ranks if rank.script]
-        profiled = [rank for rank in ranks if rank.script and rank.script.profiled]
+        scripts = [script for trial in arm.trials for script in _scripts(trial)]
+        profiled = [rank for trial in arm.trials for rank in trial.ranks if rank.is_profiled]
         rows.append(
             {
                 "workload": arm.workload,
@@ -81,8 +85,8 @@ def _programs(findings: Findings) -> pd.DataFrame | None:
                 "commit": arm.program.commit,
                 "interpreter": arm.program.interpreter,
                 "versions": arm.program.versions,
-                "ranks": ranks[0].replicas if ranks else None,
-                "optimizers": _listed(" and ".join(rank.script.optimizers) for rank in ranks if rank.script),
+                "ranks": arm.trials[0].ranks[0].replicas if scripts else None,
+                "optimizers": _listed(" and ".join(script.optimizers) for script in scripts),
                 "precision": _listed(map(precision.seen_in, profiled)),
                 "compiler": _listed("torch.compile" if rank.compiled_graphs else "none" for rank in profiled),
                 "left_out_steps": sum(trial.left_out_steps for trial in arm.trials),
@@ -123,8 +127,7 @@ def _sentences(findings: Findings) -> Iterator[str]:
             yield f"`{arm.name}` differs from `{baseline.name}` in {', '.join(differences)}."
     wall_timed: dict[str, list[str]] = {}
     for arm in _arms(findings):
-        command = arm.trials[0].cell.definition.command
-        if command and command.measure == "steps" and arm.trials[0].measure == "wall_time":
+        if arm.trials[0].cell.definition.is_hooked and arm.trials[0].measure == "wall_time":
             too_old = f"the hook needs Python 3.10 and torch 2.4, and it has {arm.program.unsupported}"
             wall_timed.setdefault(_WHY_WALL_TIME.get(arm.program.reached, too_old), []).append(f"`{arm.name}`")
     trials = [trial for arm in _arms(findings) for trial in arm.trials]
@@ -142,8 +145,7 @@ def _last_shared_windows(trial: Trial, baseline: Trial) -> tuple[LossWindow, Los
     if not trial.loss_windows or not baseline.loss_windows:
         return None
     ours, theirs = (
-        [(rank.script.seed, rank.script.batch, rank.script.backward_passes) for rank in each.ranks if rank.script]
-        for each in (trial, baseline)
+        [(script.seed, script.batch, script.backward_passes) for script in _scripts(each)] for each in (trial, baseline)
     )
     return list(zip(trial.loss_windows, baseline.loss_windows, strict=False))[-1] if ours == theirs else None
 

@@ -65,9 +65,7 @@ def of_run(run: Run, check: bool = False, **options: Unpack[Options]) -> Experim
     if "compiler" in order:
         # A command's levels are its own, and stay as they were written.
         order["compiler"] = [
-            level if workload.command else in_framework(level, workload.framework)
-            for level in order["compiler"]
-            for workload in design.workloads
+            in_framework(level, workload.framework) for level in order["compiler"] for workload in design.workloads
         ]
     if design.measure == "quality" and "quality_seconds" in main:
         defaults["response"] = "quality_seconds"

@@ -7,24 +7,18 @@ import pandas as pd
 
 from factorbench.analysis.estimating import resolution
 from factorbench.analysis.estimating.cells import Codes, Rounding
-from factorbench.design.model import Command
 from factorbench.store.reader import Run, details
 from factorbench.store.readings import OPTIMIZER_STEPS
 
 
-def commands(run: Run) -> dict[str, Command]:
-    """Return the command of each workload that is one, by its label."""
-    return {workload.label: workload.command for workload in run.design.workloads if workload.command}
-
-
 def built_in(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
     """Leave out the commands' rows. A command's `compiler` or `interconnect` need not mean what the built-in does."""
-    return trials[~trials.workload.isin(list(commands(run)))]
+    return trials[~trials.workload.isin(list(run.design.commands))]
 
 
 def per(run: Run, trials: pd.DataFrame) -> str:
     """Say what the step times of one workload's `trials` are the time of. `Cells.per` lists the answers."""
-    if trials.empty or trials.workload.iloc[0] not in commands(run):
+    if trials.empty or trials.workload.iloc[0] not in run.design.commands:
         return "unit"
     if (trials.unit == OPTIMIZER_STEPS).all():
         return "optimizer_step"
@@ -41,7 +35,7 @@ def rounding(run: Run, trials: pd.DataFrame, cell: Codes, linear: bool, step: fl
     if trials.empty or not trials.measure.isin(["pattern", "mllog_time"]).all():
         return None
     seconds = trials.seconds.to_numpy(float)
-    is_rate = commands(run)[trials.workload.iloc[0]].higher_is_better
+    is_rate = run.design.commands[trials.workload.iloc[0]].higher_is_better
     printed = 1 / seconds if is_rate else seconds
     if trials.measure.iloc[0] == "mllog_time":
         # The difference of two Unix times is off by a fraction of a microsecond.

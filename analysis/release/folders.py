@@ -117,9 +117,7 @@ def _projects(designs: Sequence[Design]) -> list[Path]:
     """Return the checkouts, the working folders and the scripts' folders, without those inside another."""
     candidates = []
     for workload in (workload for design in designs for workload in design.workloads):
-        if command := workload.command:
-            candidates += [Path(folder) for folder in (command.repository, command.folder) if folder]
-        candidates += [Path(file).parent for file in (workload.file, *workload.checksums) if file]
+        candidates += map(Path, workload.project_folders)
     own = [path for path in dict.fromkeys(candidates) if path.is_absolute() and not _is_shared(path)]
     return [path for path in own if not any(parent in own for parent in path.parents)]
 
@@ -176,7 +174,7 @@ def _strings(value: Any) -> Iterator[str]:
 def _words_of(run: Run) -> Iterator[str]:
     """Yield the commands, the levels and the words that say what was measured."""
     design = run.design
-    commands = (workload.command.arguments for workload in design.workloads if workload.command)
+    commands = (workload.arguments for workload in design.workloads)
     yield from itertools.chain(*commands, *design.factors.values(), design.fixed.values(), [design.measure])
     yield from {*run.trials.measure, *run.trials.unit, *run.trials.evidence}
 

@@ -102,7 +102,7 @@ def _run_line(name: str, run: Run) -> str:
     }
     trials = ", ".join(f"{counts[key]} {key}" for key in ("planned", "finished", "excluded"))
     return (
-        f"- `runs/{name}`: {provenance(record_of(run))}. Trials: {trials}. "
+        f"- `runs/{name}`: {provenance(run)}. Trials: {trials}. "
         f"factorbench {software.factorbench} (commit {software.commit or 'unknown'}), {', '.join(sorted(versions))}."
         f"{_emulation(run) if run.design.links else ''}"
     )

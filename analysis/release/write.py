@@ -76,7 +76,7 @@ def _refuse_secrets(redactor: Redactor, shown_as: Mapping[Path, Path]) -> None:
 
 def _refuse_changed_evidence(original: Run, released: Run) -> None:
     """Refuse a release that would not verify, since a design's pattern matches a name or a secret that is replaced."""
-    if not any(workload.command and workload.command.evidence for workload in original.design.workloads):
+    if not any(workload.output_rules for workload in original.design.workloads):
         return
 
     def statuses(run: Run) -> list[dict[str, str]]:

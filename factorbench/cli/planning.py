@@ -10,6 +10,7 @@ import typer
 from factorbench.cli import output
 from factorbench.cli.output import Json
 from factorbench.errors import BadInput, RunFailed
+from factorbench.frameworks import WITH_BACKEND
 
 if TYPE_CHECKING:
     from factorbench.design.plan import Entry, Plan
@@ -40,7 +41,7 @@ def _cell_name(entry: "Entry", run_plan: "Plan", shown: Callable[[str], str]) ->
 
 def _devices_and_batch(entry: "Entry", run_plan: "Plan") -> str:
     cell = entry.cell
-    if cell.definition.command:
+    if not cell.batch:
         return str(cell.devices)
     devices = f"{cell.devices} emulated" if cell.link else str(cell.devices)
     if run_plan.design.finds_batch(cell.definition):
@@ -102,7 +103,7 @@ def plan(
                 _cell_name(entry, run_plan, shown),
                 entry.role,
                 _devices_and_batch(entry, run_plan),
-                "its own" if entry.cell.definition.command else entry.cell.threads,
+                entry.cell.threads or "its own",
             )
             for entry in run_plan.entries
         ]
@@ -139,12 +140,12 @@ def _as_json(run_plan: "Plan", trials: int) -> dict[str, object]:
             "workload": entry.workload,
             "role": entry.role,
             "levels": dict(cell.levels),
-            "device_batch": cell.batch,
-            "global_batch": cell.batch * cell.devices,
+            "device_batch": cell.batch or None,
+            "global_batch": cell.batch * cell.devices or None,
             "emulated": cell.link is not None,
             "auto_batch": design.finds_batch(cell.definition),
             "learning_rate": stated.get("learning_rate"),
-            "threads": cell.threads,
+            "threads": cell.threads or None,
             "cores": cell.cores,
         }
 
@@ -155,7 +156,7 @@ def _as_json(run_plan: "Plan", trials: int) -> dict[str, object]:
         **_fields(design, "until", "resolution", "factors", "fixed"),
         "trials": trials,
         "notes": run_plan.notes,
-        "frameworks": sorted({workload.framework for workload in design.workloads if not workload.command}),
+        "frameworks": sorted({workload.framework for workload in design.workloads} & WITH_BACKEND.keys()),
         "gpus": [_fields(gpu, "index", "uuid", "name") for gpu in run_plan.gpus],
         "cells": list(map(described, run_plan.entries)),
         "skipped": [dataclasses.asdict(skipped) for skipped in run_plan.skipped],

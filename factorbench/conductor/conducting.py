@@ -81,10 +81,7 @@ class Conductor:
         reasons = dict.fromkeys(f"{skipped.workload}: {skipped.reason}" for skipped in plan.skipped)
         if not plan.entries:
             # A missing framework is the host's fault and not the design's.
-            lacks_frameworks = all(
-                not workload.command and workload.framework not in plan.host.interpreters
-                for workload in plan.design.workloads
-            )
+            lacks_frameworks = all(plan.host.lacks(workload.framework) for workload in plan.design.workloads)
             error_type = RunFailed if lacks_frameworks else BadInput
             raise error_type("\n  ".join([f"{self.file.place}: no cell can run here", *reasons]))
         for caution in (*cautions, *(f"some cells are skipped; {reason}" for reason in reasons)):

@@ -115,11 +115,10 @@ class DeviceLayout:
                 return f"{name} applies to {' and '.join(trainers)} only"
             if reason := factor.skip_reason(cell, self._host):
                 return reason
-        if not cell.framework.backend:
-            return None
-        if self._design.scaling == "strong" and cell.trains and int(cell.levels["batch"]) % cell.devices:
+        is_divided = self._design.scaling == "strong" and cell.trains and cell.threads
+        if is_divided and int(cell.levels["batch"]) % cell.devices:
             return f"a global batch of {cell.levels['batch']} does not divide among {cell.devices} devices"
-        if (framework := cell.framework.name) not in self._host.interpreters:
+        if self._host.lacks(framework := cell.framework.name):
             return f"{framework} is not installed; `make setup` or the package's [{framework}] extra adds it"
         return self._host.unusable.get(framework) or cell.definition.spec.skip_reason(cell.platform, cell.levels)
 

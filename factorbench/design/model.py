@@ -166,6 +166,13 @@ class Workload(_Frozen):
         return [os.getcwd(), os.path.dirname(self.file)] if self.file else []
 
     @property
+    def project_folders(self) -> list[str]:
+        """The user's checkout, working folder and scripts' folders, as far as the record names them."""
+        of_command = (self.command.repository, self.command.folder) if self.command else ()
+        of_files = (os.path.dirname(file) for file in (self.file, *self.checksums) if file)
+        return list(filter(None, [*of_command, *of_files]))
+
+    @property
     def label(self) -> str:
         """The name by which designs and results refer to the workload."""
         is_plain = self.is_own or self.framework == frameworks.DEFAULT.name

@@ -201,7 +201,8 @@ def make(resolved: ResolvedDesign, host: Host) -> Plan:
         control_workload = next((workload for workload in runnable if workload.label == design.controls), runnable[-1])
         entries = groups[_folder_name(control_workload)]
         groups[_folder_name(control_workload)] = (*entries, Entry(entries[0].cell, "twin"))
-        if not control_workload.command and not control_workload.goal:
+        # These controls set the batch and the devices themselves.
+        if entries[0].cell.batch and not control_workload.goal:
             groups |= _interconnect_controls(control_workload, [entry.cell for entry in entries], layout)
             groups |= _free_link_control([entry.cell for entry in entries], layout, design)
     emulated = [

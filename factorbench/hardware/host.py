@@ -56,6 +56,10 @@ class Host:
     def nodes(self) -> tuple["Host", ...]:
         return (self, *self.others)
 
+    def lacks(self, framework: str) -> bool:
+        """Return whether this is a framework that factorbench must start, and it is not installed."""
+        return framework in frameworks.WITH_BACKEND and framework not in self.interpreters
+
 
 def this_host() -> Host:
     return Host(

@@ -158,7 +158,7 @@ class Run:
         ]
         kinds: dict[str, type] = {"devices": int, "block": int}
         kinds |= dict.fromkeys(("included", "check", "planned", "superseded"), bool)
-        if not design.commands:
+        if table.device_batch.notna().all():
             kinds["batch"] = int
         if design.links:
             table["emulated"] = [trial.cell.link is not None for attempt in self._attempts for trial in attempt.trials]

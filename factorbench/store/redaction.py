@@ -86,9 +86,8 @@ class Redactor:
 
     def learn_design(self, workloads: Sequence[Workload], levels: Mapping[str, Sequence[str]]) -> None:
         """Find the secrets in the commands, the levels and the workloads' scripts."""
-        commands = [workload.command for workload in workloads if workload.command]
         all_levels = [level for factor_levels in levels.values() for level in factor_levels]
-        all_arguments = [argument for command in commands for argument in command.arguments]
+        all_arguments = [argument for workload in workloads for argument in workload.arguments]
         # A run that was redacted before keeps its numbers.
         taken = NUMBERED_MARK.findall(" ".join([*all_levels, *all_arguments]))
         self._next_number = max(map(int, taken), default=0) + 1
@@ -97,14 +96,14 @@ class Redactor:
         for name, factor_levels in levels.items():
             for level in factor_levels:
                 spans[level] += [(0, len(level))] if secret_rules.is_secret(name, level) else secret_rules.find(level)
-        for command in commands:
-            for previous, argument in itertools.pairwise(["", *command.arguments]):
+        for workload in workloads:
+            for previous, argument in itertools.pairwise(["", *workload.arguments]):
                 spans[argument] += _in_argument(previous, argument)
             # In `--token {mine}`, it is the command that shows the levels of `mine` to be secrets.
-            for name in sorted(command.placeholders & levels.keys()):
-                unfilled = {other: f"{{{other}}}" for other in command.placeholders}
+            for name in sorted(workload.placeholders & levels.keys()):
+                unfilled = {other: f"{{{other}}}" for other in workload.placeholders}
                 for level in levels[name]:
-                    for previous, argument in itertools.pairwise(["", *command.filled(unfilled | {name: level})]):
+                    for previous, argument in itertools.pairwise(["", *workload.filled(unfilled | {name: level})]):
                         secrets = [argument[start:end] for start, end in _in_argument(previous, argument)]
                         if any(level in (secret, *secret_rules.parts_of_url(secret)) for secret in secrets):
                             spans[level].append((0, len(level)))

@@ -46,9 +46,7 @@ def unchanged(group: Group, into: Path) -> Iterator[None]:
         yield
     finally:
         changed = _changed(watched)
-        written = [
-            file for file in changed if workload.command and group.block == 1 and _is_output(file, record.design)
-        ]
+        written = [file for file in changed if group.block == 1 and _is_output(file, record.design)]
         if written:
             record.written_files = (*record.written_files, *written)
             writer.replace_record(run, record)

@@ -15,6 +15,7 @@ from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring.group import Context
 from factorbench.conductor.preparing import batch_search, link_curves
 from factorbench.conductor.progress import say, warn
+from factorbench.design.factors import levels_for_backend
 from factorbench.design.factors.compiler import CUDA_GRAPHS
 from factorbench.design.plan import Entry, Group, Plan
 from factorbench.errors import RunFailed
@@ -41,7 +42,7 @@ def prepare(context: Context, record: RunRecord, path: Path, pool: NodePool, sav
 
     def check_capture(label: str) -> None:
         entries = _main_entries(prepared(), label)
-        if graphed := [entry for entry in entries if entry.cell.levels.get("compiler") == CUDA_GRAPHS]:
+        if graphed := [entry for entry in entries if levels_for_backend(entry.cell).get("compiler") == CUDA_GRAPHS]:
             say(f"Checking that {label}'s step can be captured as a CUDA graph.")
             findings.capture_errors[label] = _capture_error(graphed, launch)
             if findings.capture_errors[label]:
@@ -64,7 +65,7 @@ def prepare(context: Context, record: RunRecord, path: Path, pool: NodePool, sav
         save_findings()
     for workload in plan.design.workloads:
         label = workload.label
-        if not workload.command and label not in findings.capture_errors:
+        if label not in findings.capture_errors:
             check_capture(label)
             if label in findings.capture_errors:
                 save_findings()
