@@ -91,18 +91,19 @@ class CommandArm(Arm):
     def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
         """Wait until every rank is in `factorbench.steps`. Raise `Ended` if the command exits without calling it."""
         since, command = time.monotonic(), self._cell.definition.command
-        deadline, ready = since + self._timeout_seconds, dict[int, float]()
+        deadline, last_called, ready = since + self._timeout_seconds, since, dict[int, float]()
         doing = "still running" + (" and had taken no optimizer step" if command and command.measure == "steps" else "")
         while not ready or len(ready) < self.ranks:
             self._keep_waiting(doing, since)
             if None not in self._statuses() or self._failures():
                 raise self._diagnose([])
-            if time.monotonic() > deadline:
+            if (now := time.monotonic()) > deadline:
                 waiting = f", with {len(ready)} of {self.ranks} ranks ready to take turns" if ready else ""
                 raise ArmFailed(
                     f"timed out after {self._timeout_seconds:g} s{waiting}; the design's `timeout` sets this"
                 )
-            for rank, message in self._receive(WAKE_SECONDS):
+            # An exit sends no message, so a short command would otherwise spend most of its trial waiting to be seen.
+            for rank, message in self._receive(0.01 if now < since + 1 else WAKE_SECONDS):
                 if isinstance(message, Hello):
                     self.ranks, self.is_hooked = message.ranks or 1, message.is_hook
                 elif isinstance(message, Ready):
@@ -110,7 +111,9 @@ class CommandArm(Arm):
                         both = "step an optimizer" if self.is_hooked else "call factorbench.steps"
                         raise ArmFailed(f"two processes {both} as rank {rank}; set RANK and WORLD_SIZE")
                     ready[rank] = message.at
-            meanwhile()
+            if (now := time.monotonic()) >= last_called + WAKE_SECONDS:
+                last_called = now
+                meanwhile()
         return max(ready.values()) - self._started
 
     def _wait_until_finished(self) -> None:
