@@ -17,6 +17,8 @@ from factorbench.conductor.launching import arm, command_arm
 # The conductor reads the clock up to three times between two looks for messages, so it has seen every answer by then.
 _READINGS_BEFORE_A_JUMP = 5
 _JUMP_SECONDS = 86_400
+# A look at an arm's processes reads all of /proc, so a healthy arm does not get one at every reading.
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def has_stopped_rank(processes):
@@ -32,6 +34,7 @@ class ArmClock:
         self.skipped_seconds = 0
         self._is_stuck = is_stuck
         self._stuck_readings = 0
+        self._looked_at = 0
         self._current_arm = None
         self._children_by_arm = {}
 
@@ -39,7 +42,9 @@ class ArmClock:
         return getattr(time, name)
 
     def monotonic(self):
-        self._stuck_readings = self._stuck_readings + 1 if self._current_arm_is_stuck() else 0
+        if self._stuck_readings or time.monotonic() > self._looked_at + _SECONDS_BETWEEN_LOOKS:
+            self._stuck_readings = self._stuck_readings + 1 if self._current_arm_is_stuck() else 0
+            self._looked_at = time.monotonic()
         if self._stuck_readings > _READINGS_BEFORE_A_JUMP:
             self.skipped_seconds += _JUMP_SECONDS
         return time.monotonic() + self.skipped_seconds
