@@ -96,7 +96,9 @@ def test_arms_alternate_in_turns_and_do_not_when_solo(run, scripted, tmp_path):
     ],
 )
 @pytest.mark.slow
-def test_a_faulty_rank_fails_its_own_trial_with_its_last_lines(run, fault, when, cause):
+def test_a_faulty_rank_fails_its_own_trial_with_its_last_lines(run, monkeypatch, fault, when, cause):
+    # The clock knows an arm by the conductor's own children.
+    monkeypatch.setenv("SCRIPTED_CANNOT_FORK", "1")
     with arm_clock.installed():
         done = run(PAIR + "blocks: 1\ntimeout: 500", {"host": {"fault": fault, "when": when, "rank": 1}})
     trials = done.trials[~done.trials.superseded].set_index("interconnect")

@@ -38,7 +38,8 @@ def misbehave(script, job, channel):
         return
     print(f"last words of rank {job.rank}", flush=True)
     if fault == "crowded":
-        alive = list(Path(job.scratch).parent.glob(f"factorbench-*-{os.getppid()}-*/{protocol.SOCKET_NAME}"))
+        of_this_conductor = Path(job.scratch).name.rpartition("-")[0]
+        alive = list(Path(job.scratch).parent.glob(f"{of_this_conductor}-*/{protocol.SOCKET_NAME}"))
         fault = "oom" if len(alive) > 1 else None
     if fault in ("oom", "raise"):
         channel.send(protocol.Failed("OutOfMemoryError: CUDA out of memory" if fault == "oom" else "KeyError: 1", 0))
