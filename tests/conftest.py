@@ -23,6 +23,15 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Make the interpreters that a slow test or its fixtures start collect their garbage less often."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("framework") or item.get_closest_marker("slow"):
+            patch.setenv("PYTHONPATH", str(DOUBLES / "startup"), prepend=os.pathsep)
+        return (yield)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Return the folder of real logs and textbook data, or skip the test."""
