@@ -4,10 +4,11 @@ Both sides import this module, so it uses the standard library alone.
 """
 
 import json
+import os
 import socket
 import sys
 from dataclasses import asdict, dataclass, field
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 EMULATED = "emulated@"
 NO_STAND_IN = f"{EMULATED}none"
@@ -307,7 +308,6 @@ ARM_VARIABLE = "FACTORBENCH_ARM_FOLDER"
 READ_AFTER_IMPORT = ("NCCL_", "CUDA_VISIBLE_DEVICES")
 """The prefixes of the variables that are read only when CUDA or NCCL starts, so a forked rank can set them."""
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-EXIT_FILE = "exit.json"
 PROBE_MARK = "factorbench probe: "
 SOCKET_NAME = "control"
 LIMITED_LINK = "limited"
@@ -342,3 +342,9 @@ class Channel:
             self._buffer += data
         *lines, self._buffer = self._buffer.split(b"\n", max_messages)
         return [_KINDS[kind](**fields) for kind, fields in map(json.loads, lines)]
+
+
+def answer(value: object) -> NoReturn:
+    """End a short job by printing what the conductor asked, without waiting for a framework's exit handlers."""
+    print("\n" + PROBE_MARK + json.dumps(value), flush=True)
+    os._exit(0)

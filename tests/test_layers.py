@@ -64,6 +64,10 @@ def test_a_rank_loads_no_library_of_the_analysis():
     assert not loaded_by(code) & {"pandas", "pydantic", "matplotlib", "detect_secrets"}
 
 
+def test_a_commands_supervisor_starts_without_the_messages_of_ranks():
+    assert "factorbench.protocol" not in loaded_by("import factorbench.worker.supervisor")
+
+
 def test_planning_loads_no_framework_and_no_pandas():
     code = "from factorbench.cli import planning; planning.plan('interconnect', as_json=True)"
     assert not loaded_by(code) & {*FRAMEWORKS, "pandas", "matplotlib", "scipy", "detect_secrets"}

@@ -2,10 +2,10 @@
 
 import json
 
-from factorbench.worker import system
+from factorbench import protocol
 
 
 def main(request_json: str) -> None:
     from factorbench.worker.torch_backend import host_probes
 
-    system.answer(host_probes.measure(json.loads(request_json)))
+    protocol.answer(host_probes.measure(json.loads(request_json)))

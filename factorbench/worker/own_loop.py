@@ -10,7 +10,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn, TypeVar
 
-from factorbench.protocol import CONTROL_VARIABLE, Channel, Hello, Message, Observed, Ready, Rest, Turn, TurnDone
+from factorbench.protocol import (
+    ARM_VARIABLE,
+    CONTROL_VARIABLE,
+    Channel,
+    Hello,
+    Message,
+    Observed,
+    Ready,
+    Rest,
+    Turn,
+    TurnDone,
+)
 from factorbench.worker import system
 from factorbench.worker.background import Background
 
@@ -142,7 +153,7 @@ class LoopSession:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        system.stop_shells_above()
+        system.stop_shells_above(ARM_VARIABLE)
         self.send(self.with_host(observed))
         raise SystemExit(CUT_SHORT_STATUS)
 

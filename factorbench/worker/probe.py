@@ -5,11 +5,12 @@ import platform
 
 import numpy as np
 
-from factorbench.worker import building, system
+from factorbench import protocol
+from factorbench.worker import building
 
 
 def main(request_json: str) -> None:
     framework, device_type = json.loads(request_json)
     versions, devices = building.import_backend(framework).probe(device_type)
     versions = {"python": platform.python_version(), "numpy": np.__version__, **versions}
-    system.answer({"versions": versions, "gpus": devices})
+    protocol.answer({"versions": versions, "gpus": devices})

@@ -2,6 +2,7 @@
 
 import json
 
+from factorbench import protocol
 from factorbench.worker import system
 
 
@@ -10,4 +11,4 @@ def main(request_json: str) -> None:
     system.pin(cores)
     from factorbench.worker import torch_backend
 
-    system.answer(torch_backend.measure_roofs(platform, precisions))
+    protocol.answer(torch_backend.measure_roofs(platform, precisions))

@@ -2,6 +2,7 @@
 
 Launchers such as torchrun put their workers in sessions of their own, where a signal to a group misses them. The
 supervisor is two processes, a guard and its child, so that if either is killed the other still ends the descendants.
+It starts for every launch, so it does not import `protocol`, which would add half to its start-up.
 """
 
 import contextlib
@@ -20,7 +21,6 @@ from typing import Any, NoReturn
 import psutil
 
 from factorbench.protection import entering
-from factorbench.protocol import EXIT_FILE, TRACKERS_VARIABLE
 from factorbench.worker import system
 from factorbench.worker.hook.startup import _factorbench_trackers as trackers
 from factorbench.worker.limited_log import LimitedLog
@@ -88,7 +88,7 @@ def _supervise(request: dict[str, Any]) -> NoReturn:
     _adopt_orphans()
     Path(request["pid_file"]).write_text(str(os.getpid()))
     system.pin(request["cores"])
-    trackers.set_variables(request["variables"][TRACKERS_VARIABLE])
+    trackers.set_variables(request["trackers"])
     signal.signal(signal.SIGTERM, stop)
     begun = time.perf_counter()
     try:
@@ -115,7 +115,7 @@ def _supervise(request: dict[str, Any]) -> NoReturn:
         # A measure that was read from an incomplete log could be wrong.
         os._exit(1)
     ending = {"status": status, "seconds": seconds, "cores": system.pinned_cores(), "host": socket.gethostname()}
-    Path(request["scratch"], EXIT_FILE).write_text(json.dumps(ending))
+    Path(request["exit_file"]).write_text(json.dumps(ending))
     os._exit(0)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import glob
-import json
 import os
 import signal
 import socket
@@ -14,10 +13,8 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NoReturn
 
 from factorbench.protection import kernel
-from factorbench.protocol import ARM_VARIABLE, PROBE_MARK
 
 _PR_SET_PDEATHSIG = 1
 _SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "mksh", "ash", "busybox", "fish", "csh", "tcsh", "make", "xargs")
@@ -47,9 +44,12 @@ def volunteer_for_oom_kill() -> None:
         score.write("1000")
 
 
-def stop_shells_above() -> None:
-    """Stop each shell of the command that started this process, so that it never runs what follows `;` or `||`."""
-    pid, mark = os.getppid(), f"{ARM_VARIABLE}={os.environ.get(ARM_VARIABLE)}".encode()
+def stop_shells_above(variable: str) -> None:
+    """Stop each shell of the command that started this process, so that it never runs what follows `;` or `||`.
+
+    The command's processes are those that share this one's value of the environment variable `variable`.
+    """
+    pid, mark = os.getppid(), f"{variable}={os.environ.get(variable)}".encode()
     with contextlib.suppress(OSError):
         while mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
             if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
@@ -107,12 +107,6 @@ def tcp_bytes_received() -> int | None:
                     return None
                 total += struct.unpack_from("Q", info, _TCP_INFO_BYTES_RECEIVED)[0]
     return total
-
-
-def answer(value: object) -> NoReturn:
-    """End a short job by printing what the conductor asked, without waiting for a framework's exit handlers."""
-    print("\n" + PROBE_MARK + json.dumps(value), flush=True)
-    os._exit(0)
 
 
 def torchs_gpu_uuids() -> list[str]:

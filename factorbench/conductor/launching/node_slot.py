@@ -18,12 +18,12 @@ from factorbench.conductor.launching.protections import Views
 from factorbench.conductor.launching.views import View, ViewReport, ViewRequest
 from factorbench.hardware import gpus
 from factorbench.hardware.usage import Usage
-from factorbench.protocol import ARM_VARIABLE, CONTROL_VARIABLE, EXIT_FILE, SOCKET_NAME, TRACKERS_VARIABLE, Job
+from factorbench.protocol import ARM_VARIABLE, CONTROL_VARIABLE, SOCKET_NAME, TRACKERS_VARIABLE, Job
 
 Values = list[tuple[str, str, float]]
 """A list of readings, each a device, a metric and a value."""
 _SUPERVISOR_SECONDS = 30
-_PID_FILE = "supervisor.pid"
+_PID_FILE, _EXIT_FILE = "supervisor.pid", "exit.json"
 _STARTUP = str(Path(__file__).parents[2] / "worker" / "hook" / "startup")
 """The folder of the `sitecustomize` that reaches a command's Python processes."""
 
@@ -162,7 +162,8 @@ class LocalSlot:
             "cores": cores,
             "view": view and view.ticket,
             "variables": only_for_command,
-            "scratch": str(self._folder),
+            "trackers": only_for_command[TRACKERS_VARIABLE],
+            "exit_file": str(self._folder / _EXIT_FILE),
             "pid_file": str(self._folder / _PID_FILE),
             "log": {
                 "path": log,
@@ -187,7 +188,7 @@ class LocalSlot:
 
     def ending(self) -> CommandExit | None:
         try:
-            return CommandExit(**json.loads((self._folder / EXIT_FILE).read_text()))
+            return CommandExit(**json.loads((self._folder / _EXIT_FILE).read_text()))
         except (OSError, ValueError):
             return None
 
