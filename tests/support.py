@@ -52,6 +52,10 @@ def planned(design, on=None, environment=None, platform=None):
     return plan.make(resolving.resolve_for_host(_design_file(design), on, environment or {}, platform), on)
 
 
+def main_cells(plan):
+    return [entry.cell for entry in plan.entries if entry.role == "main"]
+
+
 def run(design, out, interpreter=None, script=None, **options):
     """Call `factorbench.run` on a design's text or a bundled name, with real frameworks or a scripted interpreter."""
     on = this_host()

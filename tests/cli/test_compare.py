@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -19,25 +18,11 @@ from factorbench.design.model import Command, escaped
 from factorbench.errors import BadInput
 from factorbench.store.reader import attempts_of
 from tests import support
+from tests.repositories import commit, git
 from tests.support import BRIEF, command, run
 
 PYTHON = shlex.quote(sys.executable)
 ONCE = "platform: cpu\nblocks: 1\n"
-
-
-def git(folder, *arguments):
-    identity = "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "protocol.file.allow=always"
-    return subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True).stdout
-
-
-def commit(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    git(folder, "init", "-b", "main")
-    git(folder, "add", *files)
-    git(folder, "commit", "-m", "A change")
-    return git(folder, "rev-parse", "HEAD").strip()
 
 
 def workloads(line, **more):

@@ -23,7 +23,7 @@ from factorbench.store.writer import JOB_STATUS
 from scripts import install
 from tests import support
 from tests.design.factors.test_evidence import MB, log_via, status
-from tests.support import BRIEF, gpu, host, planned
+from tests.support import BRIEF, gpu, host, main_cells, planned
 
 PAIR = "workloads: ncf\nfactors: {interconnect: [p2p, host]}\ncontrols: off\nsolo_blocks: 0\n" + BRIEF
 NVLS_AVAILABLE = "h:1:2 [0] NCCL INFO 24 coll channels, 0 collnet channels, 16 nvls channels, 32 p2p channels"
@@ -32,10 +32,6 @@ NVLS_USED = "h:1:2 [0] NCCL INFO NVLS comm 0x55 headRank 0 nHeads 2 buffSize 104
 
 def stub_host():
     return dataclasses.replace(this_host(), interpreters={"torch": "python", "tensorflow": "python"})
-
-
-def main_cells(plan):
-    return [entry.cell for entry in plan.entries if entry.role == "main"]
 
 
 @pytest.mark.usefixtures("stub_nvml")

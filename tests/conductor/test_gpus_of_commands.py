@@ -7,8 +7,7 @@ from factorbench.design import factors, warnings
 from factorbench.design.factors.base import TrialReadings
 from factorbench.protocol import Observed
 from tests import support
-from tests.conductor.test_cuda_hosts import main_cells
-from tests.support import BRIEF, ROOT, host, planned
+from tests.support import BRIEF, ROOT, host, main_cells, planned
 
 
 def planned_command(line, visible="2,3"):

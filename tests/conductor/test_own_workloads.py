@@ -2,9 +2,7 @@
 
 import json
 import os
-import sys
 
-import psutil
 import pytest
 
 import factorbench
@@ -14,18 +12,12 @@ from factorbench.errors import BadInput
 from factorbench.protocol import CONTROL_VARIABLE, Finish, Observed, Turn
 from factorbench.worker import own_loop
 from tests import support
+from tests.commands import CPU, python, with_argument
 from tests.doubles import arm_clock
 from tests.support import BRIEF, DOUBLES, ROOT, run, until
 
 EXAMPLES = ROOT / "examples"
 SLEEPER = DOUBLES / "sleeper.py"
-CPU = "platform: cpu\nblocks: 2\ncontrols: off\n"
-
-
-def python(code, *arguments, **more):
-    """Return a design's `workloads` line, with one command that runs this Python code."""
-    workload = {"name": "mine", "command": [sys.executable, "-S", "-c", code, *arguments], **more}
-    return f"workloads: {json.dumps([workload])}\n"
 
 
 def test_outside_a_run_steps_does_nothing():
@@ -124,11 +116,6 @@ def test_a_commands_nccl_log_is_evidence_too(stub_nvml, tmp_path):
         "p2p": "contradicted",
         "host": "verified",
     }
-
-
-def with_argument(argument):
-    """Return the live processes that have this argument on their command line."""
-    return [process for process in psutil.process_iter(["cmdline"]) if argument in (process.info["cmdline"] or ())]
 
 
 # The child sleeps for as long as the argument says, and the test finds both processes by that argument.

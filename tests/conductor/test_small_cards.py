@@ -5,7 +5,7 @@ import pytest
 from factorbench.analysis import findings, main_effects
 from factorbench.store.reader import record_of
 from tests import support
-from tests.conductor.test_step_limits import AUTO, GRAPHS, OWN_BATCH, REST, rank
+from tests.conductor.batch_designs import AUTO, GRAPHS, OWN_BATCH, REST, rank
 from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("stub_nvml")

@@ -20,28 +20,15 @@ from factorbench.store import limited_by
 from factorbench.worker import gpu_activity
 from factorbench.worker.gpu_activity import Activity
 from tests import support
-from tests.support import BRIEF, RAW, command
+from tests.conductor.batch_designs import AUTO, GRAPHS, OWN_BATCH, PRECISIONS, REST, rank
+from tests.support import RAW, command
 
 pytestmark = pytest.mark.usefixtures("stub_nvml")
-REST = "controls: off\nsolo_blocks: 0\n" + BRIEF
-PRECISIONS = "workloads: resnet18\nfactors: {precision: [fp32, fp16]}\n" + REST
-AUTO = PRECISIONS + "fixed: {devices: 1, batch: auto}\n"
-OWN_BATCH = 128
 
 
 @pytest.fixture
 def run(scripted, tmp_path):
     return lambda design, script=None: support.run(design, tmp_path / "run", scripted, script)
-
-
-def rank(kernel_seconds, launch_seconds=0.1, **more):
-    """The script of a rank whose kernels take this long at the workload's own batch."""
-    per_example = kernel_seconds / OWN_BATCH
-    return {
-        "fixed_kernel_seconds": 0,
-        "kernel_seconds_per_example": per_example,
-        "launch_seconds": launch_seconds,
-    } | more
 
 
 def test_the_h200_run_marks_fp16_on_ncf_and_transformer_as_limited_by_the_host():
@@ -152,9 +139,6 @@ def test_a_host_cost_that_grows_with_the_batch_leaves_the_batch_alone():
 def test_a_batch_auto_that_cannot_hold_is_refused(design, cause):
     with pytest.raises(BadInput, match=cause):
         support.planned(design, support.host(1))
-
-
-GRAPHS = "workloads: [resnet18, ncf]\nfactors: {compiler: [none, cudagraphs]}\nfixed: {devices: 1}\nblocks: 1\n" + REST
 
 
 @pytest.mark.parametrize(("launches", "evidence"), [(1, "verified"), (0, "contradicted")])

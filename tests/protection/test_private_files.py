@@ -15,8 +15,8 @@ from factorbench.conductor.launching import protections
 from factorbench.conductor.launching.command_arm import CommandArm
 from factorbench.protection import guard
 from tests import support
-from tests.cli.test_compare import commit
 from tests.protected import PYTHON
+from tests.repositories import commit
 
 pytestmark = pytest.mark.slow
 LOOP = "import factorbench, itertools, os, time\nfor step in factorbench.steps(itertools.count()):\n"
