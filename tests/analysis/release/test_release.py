@@ -11,7 +11,7 @@ import pytest
 from factorbench.analysis.release import write
 from factorbench.analysis.release.pseudonyms import Pseudonyms
 from tests import support
-from tests.conductor.test_own_workloads import CPU, python
+from tests.commands import CPU, python
 from tests.support import BRIEF, command
 
 DESIGN = "workloads: ncf\nfactors: {interconnect: [p2p, host]}\nblocks: 2\ncontrols: off\nsolo_blocks: 0\n" + BRIEF

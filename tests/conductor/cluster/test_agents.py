@@ -15,7 +15,7 @@ from factorbench.errors import RunFailed
 from factorbench.hardware.host import this_host
 from factorbench.store.reader import attempts_of
 from tests import support
-from tests.conductor.test_own_workloads import python, with_argument
+from tests.commands import python, with_argument
 from tests.support import BRIEF, until
 
 AGENT = "factorbench.conductor.cluster.agent"
