@@ -215,8 +215,7 @@ def test_a_kernel_is_first_called_in_its_first_step_and_not_when_it_is_built():
 
     from factorbench.worker.torch_backend.kernel import KernelStepper
     from factorbench.worker.torch_backend.peers import Peers
-    from tests.worker.test_training import built
-    from tests.workloads.test_host_work import Operations
+    from tests.in_torch import Operations, built
 
     job = support.job("conv", batch=1)
     with Operations() as building:
@@ -330,7 +329,7 @@ def test_tensorflows_tf32_probe_uses_a_filter_that_cudnn_gets(monkeypatch):
 def test_the_recurrent_kernel_lets_torch_flatten_bf16_weights(monkeypatch):
     import torch
 
-    from tests.worker.test_training import built
+    from tests.in_torch import built
 
     monkeypatch.setattr(torch.backends.cudnn, "CUDNN_TENSOR_DTYPES", set(torch.backends.cudnn.CUDNN_TENSOR_DTYPES))
     built("rnn", "tiny", 1).prepare(torch.device("meta"), torch.bfloat16, None)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from factorbench.worker.torch_backend.counting import Counting
-from tests.worker.test_training import built
+from tests.in_torch import built
 
 pytestmark = pytest.mark.framework
 

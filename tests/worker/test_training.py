@@ -8,30 +8,17 @@ import pytest
 import torch
 import torchvision
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from factorbench import workloads
 from factorbench.protocol import Turn
 from factorbench.worker import loop
-from factorbench.worker.torch_backend.peers import Peers
-from factorbench.worker.torch_backend.trainer import Trainer
 from factorbench.workloads.contract import Setting
 from tests import support
+from tests.in_torch import built, step_on_meta, trainer
 from tests.support import needs_tensorflow_here
 
 pytestmark = pytest.mark.framework
 MODELS = ("resnet50", "transformer", "ncf")
-
-
-def built(name, size, batch, devices=1):
-    torch.manual_seed(0)
-    return workloads.implementation(name, "torch").build(Setting(size, batch, devices, seed=0))
-
-
-def trainer(training, device="cpu", **fields):
-    job = support.job(**fields)
-    return Trainer(training, job, Peers(job, torch.device(device)))
 
 
 @pytest.mark.parametrize(
@@ -47,25 +34,6 @@ def test_the_full_resnet_computes_what_torchvisions_does():
     theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
     pixels = torch.randint(256, (1, 64, 64, 3), dtype=torch.uint8)
     torch.testing.assert_close(ours(pixels), theirs((pixels.permute(0, 3, 1, 2) - 114.5) / 57.6), rtol=1e-3, atol=1e-2)
-
-
-class OneDevice(TorchDispatchMode):
-    """`meta` alone lets some stray CPU tensors through, where CUDA would raise."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        devices = {each.device.type for each in tree_leaves((args, kwargs)) if torch.is_tensor(each) and each.ndim}
-        assert len(devices) <= 1, f"{func} mixes {devices}"
-        return func(*args, **(kwargs or {}))
-
-
-def step_on_meta(training):
-    # Fused optimizers refuse the meta device.
-    stepper = trainer(
-        dataclasses.replace(training, optimizer=lambda model: torch.optim.SGD(model.parameters())), "meta"
-    )
-    with OneDevice():
-        stepper.step()
-    return stepper.model
 
 
 @pytest.mark.parametrize("name", MODELS)

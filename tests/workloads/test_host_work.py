@@ -18,20 +18,10 @@ from factorbench.workloads import detection_in_torch
 from factorbench.workloads.maskrcnn.in_torch import FixedChunks
 from factorbench.workloads.optimizers_in_torch import Adamax, Lamb
 from tests import support
-from tests.worker.test_training import built, trainer
+from tests.in_torch import Operations, built, trainer
 
 pytestmark = pytest.mark.framework
 READS_FROM_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "is_nonzero"}
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        self.names.append(operation.overloadpacket.__name__)
-        return operation(*arguments, **keywords or {})
 
 
 def first_batch(training):

@@ -12,7 +12,7 @@ from factorbench.worker.torch_backend.splitting import repeated_blocks
 from factorbench.workloads import llama, moe
 from factorbench.workloads.llama import in_torch as llama_in_torch
 from factorbench.workloads.moe.in_torch import Mixture
-from tests.worker.test_training import built, step_on_meta, trainer
+from tests.in_torch import built, step_on_meta, trainer
 
 pytestmark = pytest.mark.framework
 THEIR_NAMES = {

@@ -24,8 +24,8 @@ from factorbench.workloads.datasets.images import Images
 from factorbench.workloads.datasets.movielens import MovieLens
 from factorbench.workloads.datasets.squad import Squad
 from factorbench.workloads.datasets.subwords import END
+from tests.in_torch import trainer
 from tests.support import planned
-from tests.worker.test_training import trainer
 
 pytestmark = pytest.mark.framework
 WORDS = ["red", "green", "blue", "cat", "dog", "bird", "runs", "sits", "sings"]

@@ -19,8 +19,8 @@ from factorbench.workloads.contract import Setting
 from factorbench.workloads.minigo import go
 from factorbench.workloads.optimizers_in_torch import Lamb
 from tests import support
+from tests.in_torch import built, step_on_meta
 from tests.support import needs_tensorflow_here
-from tests.worker.test_training import built, step_on_meta
 
 pytestmark = pytest.mark.framework
 MODELS = [name for name in workloads.NAMES if workloads.spec(name).trains]
