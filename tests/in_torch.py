@@ -23,6 +23,17 @@ def trainer(training, device="cpu", **fields):
     return Trainer(training, job, Peers(job, torch.device(device)))
 
 
+class _NoRandomFills(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return args[0] if func.overloadpacket.__name__ in ("normal_", "uniform_") else func(*args, **(kwargs or {}))
+
+
+def built_without_values(name, size, batch):
+    """Build on the CPU, but leave the random weights undrawn. That takes seconds, and a move to `meta` drops them."""
+    with _NoRandomFills():
+        return built(name, size, batch)
+
+
 class OneDevice(TorchDispatchMode):
     """`meta` alone lets some stray CPU tensors through, where CUDA would raise."""
 

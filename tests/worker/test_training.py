@@ -14,7 +14,7 @@ from factorbench.protocol import Turn
 from factorbench.worker import loop
 from factorbench.workloads.contract import Setting
 from tests import support
-from tests.in_torch import built, step_on_meta, trainer
+from tests.in_torch import built, built_without_values, step_on_meta, trainer
 from tests.support import needs_tensorflow_here
 
 pytestmark = pytest.mark.framework
@@ -38,7 +38,7 @@ def test_the_full_resnet_computes_what_torchvisions_does():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_full_size_step_keeps_every_tensor_on_the_device_and_reaches_every_weight(name):
-    assert all(each.grad.is_meta for each in step_on_meta(built(name, "full", 2)).parameters())
+    assert all(each.grad.is_meta for each in step_on_meta(built_without_values(name, "full", 2)).parameters())
 
 
 def test_the_device_check_catches_a_stray_tensor():

@@ -19,7 +19,7 @@ from factorbench.workloads.contract import Setting
 from factorbench.workloads.minigo import go
 from factorbench.workloads.optimizers_in_torch import Lamb
 from tests import support
-from tests.in_torch import built, step_on_meta
+from tests.in_torch import built, built_without_values, step_on_meta
 from tests.support import needs_tensorflow_here
 
 pytestmark = pytest.mark.framework
@@ -61,7 +61,7 @@ def test_mask_rcnn_without_its_batch_norms_and_dlrm_without_its_tables_have_thei
 def test_a_full_size_step_keeps_every_tensor_on_the_device(name, monkeypatch):
     # On the meta device an LSTM is unrolled in Python, so the passage is shortened.
     monkeypatch.setitem(drqa.SHAPES, "full", dataclasses.replace(drqa.SHAPES["full"], passage_words=8))
-    assert all(parameter.grad.is_meta for parameter in step_on_meta(built(name, "full", 2)).parameters())
+    assert all(parameter.grad.is_meta for parameter in step_on_meta(built_without_values(name, "full", 2)).parameters())
 
 
 def losses_on_one_batch(name, devices, rank, scratch, parallelism="data", steps=None, clip_norm=None):
