@@ -1,6 +1,7 @@
 """Builds the bundled workloads in torch, steps them without the conductor, and watches their operations."""
 
 import dataclasses
+import multiprocessing
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,6 +17,13 @@ from tests import support
 def built(name, size, batch, devices=1):
     torch.manual_seed(0)
     return workloads.implementation(name, "torch").build(Setting(size, batch, devices, seed=0))
+
+
+def process_pool(processes):
+    """Return a pool of new processes. They are forked from one server, so that torch is imported only once for all."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo", "torchvision", "pytest"])
+    return context.Pool(processes)
 
 
 def trainer(training, device="cpu", **fields):

@@ -1,7 +1,6 @@
 """The workloads and the backends, without the conductor."""
 
 import dataclasses
-import multiprocessing
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from factorbench.protocol import Turn
 from factorbench.worker import loop
 from factorbench.workloads.contract import Setting
 from tests import support
-from tests.in_torch import built, built_without_values, step_on_meta, trainer
+from tests.in_torch import built, built_without_values, process_pool, step_on_meta, trainer
 from tests.support import needs_tensorflow_here
 
 pytestmark = pytest.mark.framework
@@ -70,7 +69,7 @@ def weights_after_steps(name, devices, rank, interconnect, scratch):
 
 @pytest.fixture(scope="module")
 def two_processes():
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    with process_pool(2) as pool:
         yield pool
 
 
@@ -102,7 +101,7 @@ def test_a_loss_that_is_not_finite_fails_the_turn():
 def in_tensorflow(function):
     """Logical devices can be set up once in a process."""
     needs_tensorflow_here()
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with process_pool(1) as pool:
         return pool.apply_async(function).get(300)
 
 

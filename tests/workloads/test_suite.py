@@ -1,7 +1,6 @@
 """Every workload has its published size, learns, and gives the same losses however it is split."""
 
 import dataclasses
-import multiprocessing
 from collections import Counter
 
 import numpy as np
@@ -19,7 +18,7 @@ from factorbench.workloads.contract import Setting
 from factorbench.workloads.minigo import go
 from factorbench.workloads.optimizers_in_torch import Lamb
 from tests import support
-from tests.in_torch import built, built_without_values, step_on_meta
+from tests.in_torch import built, built_without_values, process_pool, step_on_meta
 from tests.support import needs_tensorflow_here
 
 pytestmark = pytest.mark.framework
@@ -94,7 +93,7 @@ def on_two_ranks(tmp_path_factory):
         rank_results = pool.starmap_async(losses_on_one_batch, jobs, chunksize=1).get(120)
         return np.mean([losses for losses, _ in rank_results if losses], axis=0), {kind for _, kind in rank_results}
 
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    with process_pool(2) as pool:
         yield run
 
 
