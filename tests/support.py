@@ -12,6 +12,8 @@ from itertools import combinations
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 import factorbench
 from factorbench import cli, experiment
 from factorbench.conductor.preparing import preflight
@@ -126,6 +128,16 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return found
+
+
+def children():
+    """Return this process's children, apart from the helpers that `multiprocessing` keeps after another test's pool."""
+    helpers = ("from multiprocessing.resource_tracker import", "from multiprocessing.forkserver import")
+    return [
+        child
+        for child in psutil.Process().children()
+        if child.status() == psutil.STATUS_ZOMBIE or not any(word.startswith(helpers) for word in child.cmdline())
+    ]
 
 
 def needs_tensorflow_here():

@@ -105,7 +105,7 @@ def test_a_faulty_rank_fails_its_own_trial_with_its_last_lines(run, monkeypatch,
     assert trials.status.to_dict() == {"p2p": "finished", "host": "failed"}
     assert trials.error["host"].startswith(cause)
     assert [trial.log_tail for trial in attempts_of(done)[-1].trials if trial.error] == ["last words of rank 1"]
-    assert not psutil.Process().children()
+    assert not support.children()
 
 
 def test_arms_that_do_not_fit_together_run_solo_and_the_record_says_why(run):

@@ -16,7 +16,7 @@ import pytest
 import factorbench
 from factorbench.conductor import progress, waiting
 from tests.protected import PYTHON, RESTRICTED, Project
-from tests.support import command, until
+from tests.support import children, command, until
 
 pytestmark = pytest.mark.slow
 TOKEN = "hf_" + "aB3dE6gH9" * 3 + "kL2mN5p"
@@ -71,7 +71,7 @@ def test_the_deadline_ends_a_wait_and_says_what_was_awaited(user, monkeypatch, k
     assert " s for `sleep 60" in done.err
     assert "the deadline passed while the run was waiting for `sleep 60" in done.err
     assert "which was still running and had taken no optimizer step" in done.err
-    assert not psutil.Process().children()
+    assert not children()
     # Only an interrupt is resumed.
     assert "compare-cpu-002" in command(*arguments, "--deadline", "1s").err
 
