@@ -53,6 +53,12 @@ def read(tmp_path):
     return read_text
 
 
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Save this process's figures as empty files. Rendering them takes two thirds of the time of a run's report."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, **_: Path(path).touch())
+
+
 @pytest.fixture(scope="session")
 def stub_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvml")

@@ -37,6 +37,7 @@ print((run.trials.seconds >= run.trials.s.astype(float)).all(), factorbench.anal
     assert "block 3 done: 6 of 6 trials" in done.stderr
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_dict_and_the_file_that_its_run_keeps_are_one_design():
     design = ECHO | {"name": "echo", "factors": {"s": np.array([1.5, 1e-5])}, "profile": False, "seed": np.int64(3)}
     first = factorbench.run(design, "run")

@@ -181,6 +181,7 @@ def has_ended(process):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.usefixtures("blank_figures")
 def test_an_ended_conductor_leaves_no_rank_and_the_same_command_resumes(design_file, tmp_path, number):
     folder = tmp_path / "runs/study-cuda-001"
     # The ranks of the second block hang before they connect, so the signal finds them alive however late it comes.
@@ -236,6 +237,7 @@ def test_run_closes_in_plain_words_with_the_reports_path(design_file, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_smoke_test_estimates_the_duration_and_leaves_the_folder_free(design_file, tmp_path):
     design_file.write_text(
         design_file.read_text().replace(

@@ -158,6 +158,7 @@ def example(name, tmp_path):
 
 
 @pytest.mark.framework
+@pytest.mark.usefixtures("blank_figures")
 def test_the_example_file_runs_with_evidence_and_does_not_resume_once_edited(tmp_path):
     trials = example("own.yaml", tmp_path)
     assert set(zip(trials.unit, trials.units, trials.evidence, strict=True)) == {("points", 6 * 256, "verified")}
@@ -167,6 +168,7 @@ def test_the_example_file_runs_with_evidence_and_does_not_resume_once_edited(tmp
 
 
 @pytest.mark.framework
+@pytest.mark.usefixtures("blank_figures")
 def test_the_torchrun_and_jax_examples_take_turns(tmp_path):
     trials = example("commands.yaml", tmp_path).set_index("workload")
     assert trials.units.to_dict() == {"ddp": 2 * 6 * 128, "jax": 6 * 128}
@@ -261,6 +263,7 @@ def test_mlperf_logging_parses_the_mllog(to_quality):
 
 
 @pytest.mark.framework
+@pytest.mark.usefixtures("blank_figures")
 def test_the_bundled_quality_design_needs_no_download(tmp_path):
     done = support.command("run", "quality", "--platform", "cpu", "--blocks", 1, "--out", tmp_path, "--json").json
     assert [(effect["reached"], effect["baseline_reached"]) for effect in done["effects"]] == [(1, 1)]

@@ -83,6 +83,7 @@ def test_a_comparison_that_the_deadline_leaves_with_one_block_has_no_answer(user
 
 
 @pytest.mark.parametrize("kind", ["overlay", "mirror"])
+@pytest.mark.usefixtures("blank_figures")
 def test_repeating_a_killed_comparison_resumes_it_and_no_secret_was_left(user, monkeypatch, kind):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     line = "echo $HF_TOKEN; echo >> out/count; [ $(wc -l < out/count) != 3 ] || sleep 600"
