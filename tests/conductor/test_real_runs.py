@@ -57,7 +57,9 @@ def test_a_compiler_that_is_silently_off_is_contradicted(tmp_path):
     assert by_variable["evidence.precision"]["unset"] == "verified"
 
 
-def test_tensorflow_trains_on_two_logical_devices_under_xla_and_loss_scaling(tmp_path):
+def test_tensorflow_trains_on_two_logical_devices_under_xla_and_loss_scaling(tmp_path, monkeypatch):
+    # XLA's own passes still run. LLVM's optimization of the kernels that they give would only make this slower.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
     (tmp_path / "shallow.py").write_text(SHALLOW_RESNET)
     design = f"workloads: {tmp_path}/shallow.py\nfixed: {{size: tiny, devices: 2, compiler: xla, precision: fp16}}\n"
     done = run(design + TINY.replace("rounds: 3", "rounds: 20"), tmp_path / "run")
