@@ -1,10 +1,13 @@
 """The CUDA path on the hosts that people have, and against what NCCL, cuDNN, NVML and Slurm really say."""
 
 import dataclasses
+import gzip
+import json
 import subprocess
 import sys
 from importlib import metadata
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -190,10 +193,19 @@ def test_each_librarys_words_for_no_memory_are_known(error):
 
 
 @pytest.mark.framework
-def test_nccls_kernel_time_is_communication():
+def test_in_a_real_trace_nccls_kernels_and_no_others_count_as_communication(shared):
     from factorbench.worker.torch_backend.counting import class_of
 
-    assert class_of("record_param_comms") == "communication"
+    with gzip.open(shared / "corpus/gpu_tools/kineto/a100_2ranks_allreduce_rank0.json.gz") as file:
+        events = json.load(file)["traceEvents"]
+    # The profiler credits a kernel's time to the operator that launched it, and the two share an id.
+    operators = {event["args"]["External id"]: event["name"] for event in events if event.get("cat") == "cpu_op"}
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    communicating = [
+        kernel for kernel in kernels if class_of(operators[kernel["args"]["External id"]]) == "communication"
+    ]
+    assert communicating == [kernel for kernel in kernels if kernel["name"].startswith("nccl")]
+    assert len(communicating) == 21
 
 
 @pytest.mark.framework
@@ -331,9 +343,22 @@ def test_the_recurrent_kernel_lets_torch_flatten_bf16_weights(monkeypatch):
 
     from tests.in_torch import built
 
-    monkeypatch.setattr(torch.backends.cudnn, "CUDNN_TENSOR_DTYPES", set(torch.backends.cudnn.CUDNN_TENSOR_DTYPES))
-    built("rnn", "tiny", 1).prepare(torch.device("meta"), torch.bfloat16, None)
-    assert torch.bfloat16 in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    # `torch.backends.cudnn` only wraps the module whose names torch's functions read.
+    cudnn = torch.backends.cudnn.is_acceptable.__globals__
+    monkeypatch.setitem(cudnn, "CUDNN_TENSOR_DTYPES", cudnn["CUDNN_TENSOR_DTYPES"] - {torch.bfloat16})
+    # torch's own code decides whether to flatten. It is told that the weights are on a GPU that has cuDNN.
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.nn.Parameter, "device", torch.device("cuda"), raising=False)
+    monkeypatch.setattr(torch.cuda, "device_of", mock.MagicMock())
+    for name in ("is_available", "_init"):
+        monkeypatch.setitem(cudnn, name, lambda: True)
+    monkeypatch.setattr(torch, "_use_cudnn_rnn_flatten_weight", lambda: True)
+    monkeypatch.setattr("torch.backends.cudnn.rnn.get_cudnn_mode", mock.Mock())
+    monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", flatten := mock.Mock())
+
+    built("rnn", "tiny", 1).prepare(torch.device("cpu"), torch.bfloat16, None)
+    flatten.assert_called_once()
+    assert {weight.dtype for weight in flatten.call_args.args[0]} == {torch.bfloat16}
 
 
 @pytest.mark.framework
