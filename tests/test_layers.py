@@ -12,7 +12,7 @@ import factorbench
 from factorbench import analysis
 
 PACKAGE = Path(factorbench.__file__).parent
-FRAMEWORKS = {"torch", "torchvision", "tensorflow", "keras"}
+FRAMEWORKS = {"torch", "torchvision", "tensorflow", "keras", "jax", "jaxlib", "flax", "optax"}
 MAY_IMPORT = {
     "workloads": {"errors"},
     "worker": {"protocol", "workloads", "errors"},
@@ -43,12 +43,17 @@ def test_a_part_imports_only_those_below_it(part):
     assert used <= MAY_IMPORT[part] | {part, "files", "frameworks", "git", "links", "protection"}
 
 
-@pytest.mark.parametrize("part", [*MAY_IMPORT, "cli"])
-def test_only_backends_and_the_workloads_framework_files_import_a_framework(part):
-    files = (PACKAGE / part).resolve().rglob("*.py")
-    importers = [path for path in files if {name.split(".")[0] for name in imports(path)} & FRAMEWORKS]
+def test_only_backends_and_the_workloads_framework_files_import_a_framework():
+    # `rglob` does not follow the links to analysis/ and workloads/.
+    files = {*PACKAGE.rglob("*.py"), *(path for part in PACKAGE.iterdir() for path in part.rglob("*.py"))}
+    importers = {
+        path.relative_to(PACKAGE).as_posix()
+        for path in files
+        if {name.split(".")[0] for name in imports(path)} & FRAMEWORKS
+    }
+    assert "workloads/ncf/in_torch.py" in importers
     allowed = ("_backend/", "in_torch", "in_tensorflow")
-    assert [path for path in importers if not any(fragment in str(path) for fragment in allowed)] == []
+    assert [path for path in importers if not any(fragment in path for fragment in allowed)] == []
 
 
 def loaded_by(code):
