@@ -93,6 +93,7 @@ def test_repeating_a_killed_comparison_resumes_it_and_no_secret_was_left(user, m
     killed.kill()
     finished(killed)
     files = [path for path in (user.folder / "runs").rglob("*") if path.is_file()]
+    assert [path for path in files if path.name == "output.log"]
     assert [path for path in files if TOKEN.encode() in path.read_bytes()] == []
     done = command(*arguments)
     assert (done.status, "Resuming: 1 groups are done" in done.err) == (0, True), done.err
