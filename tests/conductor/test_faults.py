@@ -8,7 +8,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import uuid
 import warnings
@@ -20,6 +19,7 @@ import pytest
 import factorbench
 from factorbench.frameworks import TENSORFLOW
 from factorbench.store import folder
+from tests.doubles import preloaded
 from tests.support import ROOT, command, until
 
 pytestmark = pytest.mark.slow
@@ -59,32 +59,30 @@ def abandoned_shared_memory():
 class Study:
     """One run folder, and the conductors that a test starts in it."""
 
-    def __init__(self, kind, seed, home, scratch, scripted):
+    def __init__(self, kind, seed, home, scratch, scripted, start_process):
         self.random = random.Random(f"{kind} {seed}")
         self.out = home / "run"
         self.design = home / "study.yaml"
         self.design.write_text(DESIGNS[kind] + COMMON + TIMING)
         self.seconds_of_finished_groups = {}
-        self._scratch = scratch
+        self.conductors = []
+        self._scratch, self._start_process = scratch, start_process
         self._platform = "cuda" if kind == "scripted" else "cpu"
         self.environment = os.environ | {
             TENSORFLOW.interpreter_variable: scripted,
             "SCRIPT": '{"*": {"sleep": 0.005}}',
             "TMPDIR": scratch,
-            # Every process of the run inherits this, and is recognised by it.
+            # Every process that a conductor starts inherits this, and is recognised by it.
             "MARK": uuid.uuid4().hex,
         }
         self._older_shared_memory = set(os.listdir("/dev/shm"))
 
     def start(self, out=None, pauses=None):
         arguments = ["run", self.design, "--out", out or self.out, "--platform", self._platform]
-        self.conductor = subprocess.Popen(
-            [sys.executable, "-m", "tests.doubles.pausing_run", *arguments],
-            cwd=TESTS.parent,
-            env=self.environment | {"PAUSES": json.dumps(pauses or {})},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+        environment = self.environment | {"PAUSES": json.dumps(pauses or {})}
+        error_file = self.design.with_name(f"errors{len(self.conductors)}.log")
+        self.conductor = self._start_process("tests.doubles.pausing_run", arguments, environment, error_file)
+        self.conductors.append(self.conductor)
         return self.conductor
 
     def processes(self):
@@ -122,7 +120,7 @@ class Study:
     def wait_for_pause(self):
         process = psutil.Process(self.conductor.pid)
         until(lambda: process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE), 600)
-        assert self.conductor.poll() is None, self.conductor.stderr.read()
+        assert self.conductor.poll() is None, self.conductor.errors_at_exit()
 
     def go_on(self):
         self.conductor.send_signal(signal.SIGCONT)
@@ -137,7 +135,7 @@ class Study:
 
     def wait_for_end(self):
         """Return the conductor's standard error, once no process and no shared memory of the run is left."""
-        errors = self.conductor.communicate(timeout=600)[1]
+        errors = self.conductor.errors_at_exit()
         assert "Traceback" not in errors
         until(lambda: not self.processes())
         until(lambda: abandoned_shared_memory() <= self._older_shared_memory)
@@ -160,19 +158,27 @@ class Study:
         assert (self.out / "design.yaml").read_text() == self.design.read_text()
 
 
+@pytest.fixture(scope="module")
+def start_process(stub_folder):
+    # The search path for libraries is read only when an interpreter starts.
+    libraries = f"{stub_folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    with preloaded.server(cwd=ROOT, env=os.environ | {"LD_LIBRARY_PATH": libraries}) as start:
+        yield start
+
+
 @pytest.fixture
-def new_study(tmp_path, scripted, stub_nvml):
+def new_study(tmp_path, scripted, stub_nvml, start_process):
     studies = []
 
     def make(kind, seed=0):
-        studies.append(Study(kind, seed, tmp_path, scratch, scripted))
+        studies.append(Study(kind, seed, tmp_path, scratch, scripted, start_process))
         return studies[-1]
 
     # A socket's path must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         yield make
         for study in studies:
-            for process in study.processes():
+            for process in (*study.conductors, *study.processes()):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
@@ -283,13 +289,13 @@ def test_a_second_conductor_on_the_same_devices_or_folder_is_refused(new_study, 
     study.run_to_a_random_pause()
     first = study.conductor
 
-    errors = study.start(tmp_path / "other").communicate(timeout=600)[1]
+    errors = study.start(tmp_path / "other").errors_at_exit()
     assert f"another factorbench is running (process {first.pid}) {device}" in errors
     assert study.conductor.returncode == 2
     assert not (tmp_path / "other").exists()
     # In another scope, a conductor is like one on another host: it shares the folder but not the devices.
     study.environment["FACTORBENCH_CLAIM_SCOPE"] = uuid.uuid4().hex
-    assert "another factorbench is running in this folder" in study.start().communicate(timeout=600)[1]
+    assert "another factorbench is running in this folder" in study.start().errors_at_exit()
 
     study.conductor = first
     study.go_on()
