@@ -9,6 +9,8 @@ import hypothesis
 import pynvml
 import pytest
 
+from tests.doubles import torch_server
+
 pytest_plugins = ["tests.framework_guard", "tests.protected"]
 DOUBLES = Path(__file__).parent / "doubles"
 
@@ -25,11 +27,17 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Make the interpreters that a slow test or its fixtures start collect their garbage less often."""
+    """Make the interpreters cheaper that a slow test or its fixtures start."""
     with pytest.MonkeyPatch.context() as patch:
         if item.get_closest_marker("framework") or item.get_closest_marker("slow"):
             patch.setenv("PYTHONPATH", str(DOUBLES / "startup"), prepend=os.pathsep)
+        if item.get_closest_marker("framework"):
+            patch.setattr(subprocess, "Popen", torch_server.Popen)
         return (yield)
+
+
+def pytest_sessionfinish():
+    torch_server.stop_servers()
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from factorbench.design import parse, plan, resolving
 from factorbench.hardware.host import Host, this_host
 from factorbench.hardware.topology import Gpu, Inventory
 from factorbench.protocol import Job
+from tests.doubles import torch_server
 
 ROOT = Path(__file__).parents[1]
 DOUBLES, FIXTURES, RAW = ROOT / "tests/doubles", ROOT / "tests/fixtures", ROOT / "data/raw"
@@ -131,12 +132,12 @@ def until(condition, seconds=120):
 
 
 def children():
-    """Return this process's children, apart from the helpers that `multiprocessing` keeps after another test's pool."""
-    helpers = ("from multiprocessing.resource_tracker import", "from multiprocessing.forkserver import")
+    """Return this process's children, apart from the servers that earlier tests have left for later ones."""
+    servers = ("from multiprocessing.resource_tracker ", "from multiprocessing.forkserver ", torch_server.__file__)
     return [
         child
         for child in psutil.Process().children()
-        if child.status() == psutil.STATUS_ZOMBIE or not any(word.startswith(helpers) for word in child.cmdline())
+        if child.status() == psutil.STATUS_ZOMBIE or not any(word.startswith(servers) for word in child.cmdline())
     ]
 
 
