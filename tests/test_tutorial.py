@@ -14,6 +14,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.framework
+@pytest.mark.long
 def test_the_tutorial_goes_from_a_script_to_a_release_that_verifies(tmp_path):
     page = (ROOT / "docs/tutorial.md").read_text()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

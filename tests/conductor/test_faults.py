@@ -212,6 +212,7 @@ def test_a_killed_conductor_takes_its_ranks_along(new_study, kind, seed):
 
 @pytest.mark.framework
 @pytest.mark.parametrize("seed", FEWER_SEEDS)
+@pytest.mark.long
 def test_real_ranks_that_share_memory_leave_nothing_when_one_and_then_the_conductor_is_killed(new_study, seed):
     study = new_study("torch", seed)
     study.run_to_a_random_pause(pauses=2)

@@ -48,6 +48,7 @@ def test_each_precision_reaches_the_matmuls_and_convolutions(tmp_path):
     assert trials["evidence.precision"].tolist() == ["verified"] * 6
 
 
+@pytest.mark.long
 def test_a_compiler_that_is_silently_off_is_contradicted(tmp_path):
     design = "workloads: ncf\nfactors: {env.TORCH_COMPILE_DISABLE: [unset, 1]}\n"
     trials = run(design + "fixed: {size: tiny, compiler: inductor, devices: 2}\n" + TINY, tmp_path).trials
@@ -57,6 +58,7 @@ def test_a_compiler_that_is_silently_off_is_contradicted(tmp_path):
     assert by_variable["evidence.precision"]["unset"] == "verified"
 
 
+@pytest.mark.long
 def test_tensorflow_trains_on_two_logical_devices_under_xla_and_loss_scaling(tmp_path, monkeypatch):
     # XLA's own passes still run. LLVM's optimization of the kernels that they give would only make this slower.
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")

@@ -34,6 +34,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 @pytest.mark.framework
+@pytest.mark.long
 def test_each_planted_fault_fails_its_check_with_the_cause(tmp_path):
     package = shutil.copytree(Path(factorbench.__file__).parent, tmp_path / "faulty/factorbench")
     for file, sound, faulty in FAULTS.values():
