@@ -79,5 +79,7 @@ def write_figure(figure: "Figure", stem: Path) -> Path:
     with matplotlib.rc_context({"pdf.fonttype": 42, "text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(png, dpi=160, metadata={"Software": None})
+        # The PDF keeps the PNG's layout. Finding it again would take a quarter of the time of both.
+        figure.set_layout_engine(None)
         figure.savefig(png.with_suffix(".pdf"), metadata={"CreationDate": None, "Creator": None, "Producer": None})
     return png
