@@ -4,10 +4,11 @@ Both sides import this module, so it uses the standard library alone.
 """
 
 import json
+import os
 import socket
 import sys
 from dataclasses import asdict, dataclass, field
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from factorbench.store.readings import Buckets, Communication, GpusTraced, Observed, Script, Work
 
@@ -222,14 +223,12 @@ EVENTS_VARIABLE = "_FACTORBENCH_EVENTS"
 CHECKOUT_VARIABLE, WORKTREE_VARIABLE = "_FACTORBENCH_CHECKOUT", "_FACTORBENCH_WORKTREE"
 """The variables that `worker/hook/startup/sitecustomize.py` reads."""
 TRUNCATION_MARK = "[factorbench truncated the middle of this log"
-LOST_EVENTS_NOTICE = "[factorbench could not keep all of the MLLOG run events from the part that it dropped]"
 MIRROR_VARIABLE, TRACKERS_VARIABLE = "_FACTORBENCH_MIRROR", "_FACTORBENCH_TRACKERS"
 ARM_VARIABLE = "FACTORBENCH_ARM_FOLDER"
 """The variable that holds an arm's scratch folder. Only a command and its descendants have it."""
 READ_AFTER_IMPORT = ("NCCL_", "CUDA_VISIBLE_DEVICES")
 """The prefixes of the variables that are read only when CUDA or NCCL starts, so a forked rank can set them."""
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-EXIT_FILE = "exit.json"
 PROBE_MARK = "factorbench probe: "
 SOCKET_NAME = "control"
 LIMITED_LINK = "limited"
@@ -269,3 +268,9 @@ class Channel:
 def _decoded(kind: str, fields: dict[str, Any]) -> Message:
     records = {name: record(**fields[name]) for name, record in _NESTED.items() if fields.get(name)}
     return _KINDS[kind](**fields | records)
+
+
+def answer(value: object) -> NoReturn:
+    """End a short job by printing what the conductor asked, without waiting for a framework's exit handlers."""
+    print("\n" + PROBE_MARK + json.dumps(value), flush=True)
+    os._exit(0)

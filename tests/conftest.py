@@ -9,6 +9,8 @@ import hypothesis
 import pynvml
 import pytest
 
+from tests.doubles import torch_server
+
 pytest_plugins = ["tests.framework_guard", "tests.protected"]
 DOUBLES = Path(__file__).parent / "doubles"
 
@@ -21,6 +23,25 @@ gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Make the interpreters cheaper that a slow test or its fixtures start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("framework") or item.get_closest_marker("slow"):
+            patch.setenv("PYTHONPATH", str(DOUBLES / "startup"), prepend=os.pathsep)
+        if item.get_closest_marker("framework"):
+            patch.setattr(subprocess, "Popen", torch_server.Popen)
+        return (yield)
+
+
+def pytest_sessionfinish():
+    torch_server.stop_servers()
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +63,12 @@ def read(tmp_path):
         return reading.values | reading.tables | {"warnings": " ".join(reading.warnings)}
 
     return read_text
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Save this process's figures as empty files. Rendering them takes two thirds of the time of a run's report."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, **_: Path(path).touch())
 
 
 @pytest.fixture(scope="session")
@@ -66,6 +93,9 @@ def stub_nvml(stub_folder, monkeypatch, tmp_path):
 def scripted(tmp_path_factory):
     """Return the path of a stand-in for a framework's interpreter, whose ranks follow a script."""
     path = tmp_path_factory.mktemp("scripted") / "python"
-    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{DOUBLES / "scripted_rank.py"}" "$@"\n')
+    path.write_text(
+        '#!/bin/sh\ncase " $* " in *" forking "*) role=parent ;; *) role=rank ;; esac\n'
+        f'exec "{sys.executable}" -S "{DOUBLES}/scripted_$role.py" "$@"\n'
+    )
     path.chmod(0o755)
     return str(path)

@@ -12,6 +12,8 @@ from itertools import combinations
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 import factorbench
 from factorbench import cli, experiment
 from factorbench.conductor.preparing import preflight
@@ -19,6 +21,7 @@ from factorbench.design import parse, plan, resolving
 from factorbench.hardware.host import Host, this_host
 from factorbench.hardware.topology import Gpu, Inventory
 from factorbench.protocol import Job
+from tests.doubles import torch_server
 
 ROOT = Path(__file__).parents[1]
 DOUBLES, FIXTURES, RAW = ROOT / "tests/doubles", ROOT / "tests/fixtures", ROOT / "data/raw"
@@ -50,6 +53,10 @@ def _design_file(design):
 def planned(design, on=None, environment=None, platform=None):
     on = on or host()
     return plan.make(resolving.resolve_for_host(_design_file(design), on, environment or {}, platform), on)
+
+
+def main_cells(plan):
+    return [entry.cell for entry in plan.entries if entry.role == "main"]
 
 
 def run(design, out, interpreter=None, script=None, **options):
@@ -122,6 +129,16 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return found
+
+
+def children():
+    """Return this process's children, apart from the servers that earlier tests have left for later ones."""
+    servers = ("from multiprocessing.resource_tracker ", "from multiprocessing.forkserver ", torch_server.__file__)
+    return [
+        child
+        for child in psutil.Process().children()
+        if child.status() == psutil.STATUS_ZOMBIE or not any(word.startswith(servers) for word in child.cmdline())
+    ]
 
 
 def needs_tensorflow_here():

@@ -7,8 +7,6 @@ import re
 import select
 import threading
 
-from factorbench.protocol import LOST_EVENTS_NOTICE, TRUNCATION_MARK
-
 _PIPE_BYTES = 1 << 20
 _PAUSE_SECONDS = 0.02
 _LINE_END = re.compile(rb"[\n\r]")
@@ -19,10 +17,11 @@ class LimitedLog:
     """A log that holds the whole output up to `limit_bytes`, and whole lines from both ends of a longer one.
 
     Between the two ends come MLLOG's `run_start` and `run_stop` events from the part that was dropped, and then a
-    line that says so. If even those events were too many to keep, `LOST_EVENTS_NOTICE` follows.
+    line that says so. If even those events were too many to keep, `lost_events_notice` follows.
     """
 
-    def __init__(self, path: str, limit_bytes: int) -> None:
+    def __init__(self, path: str, limit_bytes: int, truncation_mark: str, lost_events_notice: str) -> None:
+        self._truncation_mark, self._lost_events_notice = truncation_mark, lost_events_notice
         self._path, self._limit_bytes = path, limit_bytes
         self._source, self.pipe = os.pipe()
         if hasattr(fcntl, "F_SETPIPE_SZ"):
@@ -76,8 +75,8 @@ class LimitedLog:
             if is_truncated:
                 # This drops at least the tail's first line, which may have lost its beginning.
                 self._drop_until(len(self._tail) - self._limit_bytes // 4)
-                notices = [f"{TRUNCATION_MARK}: the command printed more than {self._limit_bytes >> 20} MiB]"]
-                notices += [LOST_EVENTS_NOTICE] if self._lost_events else []
+                notices = [f"{self._truncation_mark}: the command printed more than {self._limit_bytes >> 20} MiB]"]
+                notices += [self._lost_events_notice] if self._lost_events else []
                 log.write(self._events + "".join(f"{notice}\n" for notice in notices).encode() + self._tail)
 
     def _read(self) -> bytes:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from factorbench.protocol import CONTROL_VARIABLE, Channel, Hello, Turn, TurnDone
+from factorbench.protocol import ARM_VARIABLE, CONTROL_VARIABLE, Channel, Hello, Turn, TurnDone
 from factorbench.store.readings import Observed
 from factorbench.worker import loop, system
 from factorbench.worker.background import Background
@@ -60,7 +60,7 @@ class OwnLoop(loop.Adapter):
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        system.stop_shells_above()
+        system.stop_shells_above(ARM_VARIABLE)
 
 
 def steps(

@@ -96,14 +96,16 @@ def test_arms_alternate_in_turns_and_do_not_when_solo(run, scripted, tmp_path):
     ],
 )
 @pytest.mark.slow
-def test_a_faulty_rank_fails_its_own_trial_with_its_last_lines(run, fault, when, cause):
+def test_a_faulty_rank_fails_its_own_trial_with_its_last_lines(run, monkeypatch, fault, when, cause):
+    # The clock knows an arm by the conductor's own children.
+    monkeypatch.setenv("SCRIPTED_CANNOT_FORK", "1")
     with arm_clock.installed():
         done = run(PAIR + "blocks: 1\ntimeout: 500", {"host": {"fault": fault, "when": when, "rank": 1}})
     trials = done.trials[~done.trials.superseded].set_index("interconnect")
     assert trials.status.to_dict() == {"p2p": "finished", "host": "failed"}
     assert trials.error["host"].startswith(cause)
     assert [trial.log_tail for trial in attempts_of(done)[-1].trials if trial.error] == ["last words of rank 1"]
-    assert not psutil.Process().children()
+    assert not support.children()
 
 
 def test_arms_that_do_not_fit_together_run_solo_and_the_record_says_why(run):
@@ -179,6 +181,7 @@ def has_ended(process):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.usefixtures("blank_figures")
 def test_an_ended_conductor_leaves_no_rank_and_the_same_command_resumes(design_file, tmp_path, number):
     folder = tmp_path / "runs/study-cuda-001"
     # The ranks of the second block hang before they connect, so the signal finds them alive however late it comes.
@@ -234,6 +237,7 @@ def test_run_closes_in_plain_words_with_the_reports_path(design_file, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_smoke_test_estimates_the_duration_and_leaves_the_folder_free(design_file, tmp_path):
     design_file.write_text(
         design_file.read_text().replace(

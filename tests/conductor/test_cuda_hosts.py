@@ -1,10 +1,13 @@
 """The CUDA path on the hosts that people have, and against what NCCL, cuDNN, NVML and Slurm really say."""
 
 import dataclasses
+import gzip
+import json
 import subprocess
 import sys
 from importlib import metadata
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -23,7 +26,7 @@ from factorbench.store.writer import JOB_STATUS
 from scripts import install
 from tests import support
 from tests.design.factors.test_evidence import MB, log_via, status
-from tests.support import BRIEF, gpu, host, planned
+from tests.support import BRIEF, gpu, host, main_cells, planned
 
 PAIR = "workloads: ncf\nfactors: {interconnect: [p2p, host]}\ncontrols: off\nsolo_blocks: 0\n" + BRIEF
 NVLS_AVAILABLE = "h:1:2 [0] NCCL INFO 24 coll channels, 0 collnet channels, 16 nvls channels, 32 p2p channels"
@@ -32,10 +35,6 @@ NVLS_USED = "h:1:2 [0] NCCL INFO NVLS comm 0x55 headRank 0 nHeads 2 buffSize 104
 
 def stub_host():
     return dataclasses.replace(this_host(), interpreters={"torch": "python", "tensorflow": "python"})
-
-
-def main_cells(plan):
-    return [entry.cell for entry in plan.entries if entry.role == "main"]
 
 
 @pytest.mark.usefixtures("stub_nvml")
@@ -194,10 +193,19 @@ def test_each_librarys_words_for_no_memory_are_known(error):
 
 
 @pytest.mark.framework
-def test_nccls_kernel_time_is_communication():
+def test_in_a_real_trace_nccls_kernels_and_no_others_count_as_communication(shared):
     from factorbench.worker.torch_backend.counting import class_of
 
-    assert class_of("record_param_comms") == "communication"
+    with gzip.open(shared / "corpus/gpu_tools/kineto/a100_2ranks_allreduce_rank0.json.gz") as file:
+        events = json.load(file)["traceEvents"]
+    # The profiler credits a kernel's time to the operator that launched it, and the two share an id.
+    operators = {event["args"]["External id"]: event["name"] for event in events if event.get("cat") == "cpu_op"}
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    communicating = [
+        kernel for kernel in kernels if class_of(operators[kernel["args"]["External id"]]) == "communication"
+    ]
+    assert communicating == [kernel for kernel in kernels if kernel["name"].startswith("nccl")]
+    assert len(communicating) == 21
 
 
 @pytest.mark.framework
@@ -219,8 +227,7 @@ def test_a_kernel_is_first_called_in_its_first_step_and_not_when_it_is_built():
 
     from factorbench.worker.torch_backend.kernel import KernelStepper
     from factorbench.worker.torch_backend.peers import Peers
-    from tests.worker.test_training import built
-    from tests.workloads.test_host_work import Operations
+    from tests.in_torch import Operations, built
 
     job = support.job("conv", batch=1)
     with Operations() as building:
@@ -334,11 +341,24 @@ def test_tensorflows_tf32_probe_uses_a_filter_that_cudnn_gets(monkeypatch):
 def test_the_recurrent_kernel_lets_torch_flatten_bf16_weights(monkeypatch):
     import torch
 
-    from tests.worker.test_training import built
+    from tests.in_torch import built
 
-    monkeypatch.setattr(torch.backends.cudnn, "CUDNN_TENSOR_DTYPES", set(torch.backends.cudnn.CUDNN_TENSOR_DTYPES))
-    built("rnn", "tiny", 1).prepare(torch.device("meta"), torch.bfloat16, None)
-    assert torch.bfloat16 in torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    # `torch.backends.cudnn` only wraps the module whose names torch's functions read.
+    cudnn = torch.backends.cudnn.is_acceptable.__globals__
+    monkeypatch.setitem(cudnn, "CUDNN_TENSOR_DTYPES", cudnn["CUDNN_TENSOR_DTYPES"] - {torch.bfloat16})
+    # torch's own code decides whether to flatten. It is told that the weights are on a GPU that has cuDNN.
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.nn.Parameter, "device", torch.device("cuda"), raising=False)
+    monkeypatch.setattr(torch.cuda, "device_of", mock.MagicMock())
+    for name in ("is_available", "_init"):
+        monkeypatch.setitem(cudnn, name, lambda: True)
+    monkeypatch.setattr(torch, "_use_cudnn_rnn_flatten_weight", lambda: True)
+    monkeypatch.setattr("torch.backends.cudnn.rnn.get_cudnn_mode", mock.Mock())
+    monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", flatten := mock.Mock())
+
+    built("rnn", "tiny", 1).prepare(torch.device("cpu"), torch.bfloat16, None)
+    flatten.assert_called_once()
+    assert {weight.dtype for weight in flatten.call_args.args[0]} == {torch.bfloat16}
 
 
 @pytest.mark.framework

@@ -8,8 +8,7 @@ from factorbench.design.factors.base import TrialReadings
 from factorbench.store import migration
 from factorbench.store.readings import Observed
 from tests import support
-from tests.conductor.test_cuda_hosts import main_cells
-from tests.support import BRIEF, ROOT, host, planned
+from tests.support import BRIEF, ROOT, host, main_cells, planned
 
 
 def planned_command(line, visible="2,3"):

@@ -2,9 +2,7 @@
 
 import json
 import os
-import sys
 
-import psutil
 import pytest
 
 import factorbench
@@ -14,18 +12,12 @@ from factorbench.errors import BadInput
 from factorbench.protocol import CONTROL_VARIABLE, Finish, Observed, Turn
 from factorbench.worker import own_loop
 from tests import support
+from tests.commands import CPU, python, with_argument
 from tests.doubles import arm_clock
 from tests.support import BRIEF, DOUBLES, ROOT, run, until
 
 EXAMPLES = ROOT / "examples"
 SLEEPER = DOUBLES / "sleeper.py"
-CPU = "platform: cpu\nblocks: 2\ncontrols: off\n"
-
-
-def python(code, *arguments, **more):
-    """Return a design's `workloads` line, with one command that runs this Python code."""
-    workload = {"name": "mine", "command": [sys.executable, "-S", "-c", code, *arguments], **more}
-    return f"workloads: {json.dumps([workload])}\n"
 
 
 def test_outside_a_run_steps_does_nothing():
@@ -126,11 +118,6 @@ def test_a_commands_nccl_log_is_evidence_too(stub_nvml, tmp_path):
     }
 
 
-def with_argument(argument):
-    """Return the live processes that have this argument on their command line."""
-    return [process for process in psutil.process_iter(["cmdline"]) if argument in (process.info["cmdline"] or ())]
-
-
 # The child sleeps for as long as the argument says, and the test finds both processes by that argument.
 ESCAPE = (
     "import subprocess, sys, time; subprocess.Popen(['sleep', sys.argv[1]], start_new_session=True); time.sleep({wait})"
@@ -171,6 +158,7 @@ def example(name, tmp_path):
 
 
 @pytest.mark.framework
+@pytest.mark.usefixtures("blank_figures")
 def test_the_example_file_runs_with_evidence_and_does_not_resume_once_edited(tmp_path):
     trials = example("own.yaml", tmp_path)
     assert set(zip(trials.unit, trials.units, trials.evidence, strict=True)) == {("points", 6 * 256, "verified")}
@@ -180,6 +168,7 @@ def test_the_example_file_runs_with_evidence_and_does_not_resume_once_edited(tmp
 
 
 @pytest.mark.framework
+@pytest.mark.usefixtures("blank_figures")
 def test_the_torchrun_and_jax_examples_take_turns(tmp_path):
     trials = example("commands.yaml", tmp_path).set_index("workload")
     assert trials.units.to_dict() == {"ddp": 2 * 6 * 128, "jax": 6 * 128}
@@ -274,6 +263,7 @@ def test_mlperf_logging_parses_the_mllog(to_quality):
 
 
 @pytest.mark.framework
+@pytest.mark.usefixtures("blank_figures")
 def test_the_bundled_quality_design_needs_no_download(tmp_path):
     done = support.command("run", "quality", "--platform", "cpu", "--blocks", 1, "--out", tmp_path, "--json").json
     assert [(effect["reached"], effect["baseline_reached"]) for effect in done["effects"]] == [(1, 1)]

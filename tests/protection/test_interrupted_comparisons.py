@@ -16,7 +16,7 @@ import pytest
 import factorbench
 from factorbench.conductor import progress, waiting
 from tests.protected import PYTHON, RESTRICTED, Project
-from tests.support import command, until
+from tests.support import children, command, until
 
 pytestmark = pytest.mark.slow
 TOKEN = "hf_" + "aB3dE6gH9" * 3 + "kL2mN5p"
@@ -71,7 +71,7 @@ def test_the_deadline_ends_a_wait_and_says_what_was_awaited(user, monkeypatch, k
     assert " s for `sleep 60" in done.err
     assert "the deadline passed while the run was waiting for `sleep 60" in done.err
     assert "which was still running and had taken no optimizer step" in done.err
-    assert not psutil.Process().children()
+    assert not children()
     # Only an interrupt is resumed.
     assert "compare-cpu-002" in command(*arguments, "--deadline", "1s").err
 
@@ -83,6 +83,7 @@ def test_a_comparison_that_the_deadline_leaves_with_one_block_has_no_answer(user
 
 
 @pytest.mark.parametrize("kind", ["overlay", "mirror"])
+@pytest.mark.usefixtures("blank_figures")
 def test_repeating_a_killed_comparison_resumes_it_and_no_secret_was_left(user, monkeypatch, kind):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     line = "echo $HF_TOKEN; echo >> out/count; [ $(wc -l < out/count) != 3 ] || sleep 600"
@@ -92,6 +93,7 @@ def test_repeating_a_killed_comparison_resumes_it_and_no_secret_was_left(user, m
     killed.kill()
     finished(killed)
     files = [path for path in (user.folder / "runs").rglob("*") if path.is_file()]
+    assert [path for path in files if path.name == "output.log"]
     assert [path for path in files if TOKEN.encode() in path.read_bytes()] == []
     done = command(*arguments)
     assert (done.status, "Resuming: 1 groups are done" in done.err) == (0, True), done.err

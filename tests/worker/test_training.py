@@ -1,37 +1,23 @@
 """The workloads and the backends, without the conductor."""
 
 import dataclasses
-import multiprocessing
 
 import numpy as np
 import pytest
 import torch
 import torchvision
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from factorbench import workloads
 from factorbench.protocol import Turn
-from factorbench.worker.torch_backend.peers import Peers
-from factorbench.worker.torch_backend.trainer import Trainer
 from factorbench.workloads.contract import Setting
 from tests import support
+from tests.in_torch import built, built_without_values, process_pool, step_on_meta, trainer
 from tests.support import needs_tensorflow_here
 from tests.worker.turns import take_turn
 
 pytestmark = pytest.mark.framework
 MODELS = ("resnet50", "transformer", "ncf")
-
-
-def built(name, size, batch, devices=1):
-    torch.manual_seed(0)
-    return workloads.implementation(name, "torch").build(Setting(size, batch, devices, seed=0))
-
-
-def trainer(training, device="cpu", **fields):
-    job = support.job(**fields)
-    return Trainer(training, job, Peers(job, torch.device(device)))
 
 
 @pytest.mark.parametrize(
@@ -49,28 +35,9 @@ def test_the_full_resnet_computes_what_torchvisions_does():
     torch.testing.assert_close(ours(pixels), theirs((pixels.permute(0, 3, 1, 2) - 114.5) / 57.6), rtol=1e-3, atol=1e-2)
 
 
-class OneDevice(TorchDispatchMode):
-    """`meta` alone lets some stray CPU tensors through, where CUDA would raise."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        devices = {each.device.type for each in tree_leaves((args, kwargs)) if torch.is_tensor(each) and each.ndim}
-        assert len(devices) <= 1, f"{func} mixes {devices}"
-        return func(*args, **(kwargs or {}))
-
-
-def step_on_meta(training):
-    # Fused optimizers refuse the meta device.
-    stepper = trainer(
-        dataclasses.replace(training, optimizer=lambda model: torch.optim.SGD(model.parameters())), "meta"
-    )
-    with OneDevice():
-        stepper.step()
-    return stepper.model
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_a_full_size_step_keeps_every_tensor_on_the_device_and_reaches_every_weight(name):
-    assert all(each.grad.is_meta for each in step_on_meta(built(name, "full", 2)).parameters())
+    assert all(each.grad.is_meta for each in step_on_meta(built_without_values(name, "full", 2)).parameters())
 
 
 def test_the_device_check_catches_a_stray_tensor():
@@ -102,7 +69,7 @@ def weights_after_steps(name, devices, rank, interconnect, scratch):
 
 @pytest.fixture(scope="module")
 def two_processes():
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    with process_pool(2) as pool:
         yield pool
 
 
@@ -134,7 +101,7 @@ def test_a_loss_that_is_not_finite_fails_the_turn():
 def in_tensorflow(function):
     """Logical devices can be set up once in a process."""
     needs_tensorflow_here()
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    with process_pool(1) as pool:
         return pool.apply_async(function).get(300)
 
 

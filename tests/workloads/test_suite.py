@@ -1,7 +1,6 @@
 """Every workload has its published size, learns, and gives the same losses however it is split."""
 
 import dataclasses
-import multiprocessing
 from collections import Counter
 
 import numpy as np
@@ -19,8 +18,8 @@ from factorbench.workloads.contract import Setting
 from factorbench.workloads.minigo import go
 from factorbench.workloads.optimizers_in_torch import Lamb
 from tests import support
+from tests.in_torch import built, built_without_values, process_pool, step_on_meta
 from tests.support import needs_tensorflow_here
-from tests.worker.test_training import built, step_on_meta
 from tests.worker.turns import take_turn
 
 pytestmark = pytest.mark.framework
@@ -62,7 +61,7 @@ def test_mask_rcnn_without_its_batch_norms_and_dlrm_without_its_tables_have_thei
 def test_a_full_size_step_keeps_every_tensor_on_the_device(name, monkeypatch):
     # On the meta device an LSTM is unrolled in Python, so the passage is shortened.
     monkeypatch.setitem(drqa.SHAPES, "full", dataclasses.replace(drqa.SHAPES["full"], passage_words=8))
-    assert all(parameter.grad.is_meta for parameter in step_on_meta(built(name, "full", 2)).parameters())
+    assert all(parameter.grad.is_meta for parameter in step_on_meta(built_without_values(name, "full", 2)).parameters())
 
 
 def losses_on_one_batch(name, devices, rank, scratch, parallelism="data", steps=None, clip_norm=None):
@@ -95,7 +94,7 @@ def on_two_ranks(tmp_path_factory):
         rank_results = pool.starmap_async(losses_on_one_batch, jobs, chunksize=1).get(120)
         return np.mean([losses for losses, _ in rank_results if losses], axis=0), {kind for _, kind in rank_results}
 
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
+    with process_pool(2) as pool:
         yield run
 
 

@@ -93,19 +93,20 @@ class CommandArm(Arm):
 
     def wait_ready(self, meanwhile: Callable[[], None] = lambda: None) -> float:
         """Wait until every rank is ready for its turns. Raise `Ended` if the command exits before that."""
-        since = time.monotonic()
+        since = last_called = time.monotonic()
         deadline, ready = since + self._timeout_seconds, dict[int, Ready]()
         doing = "still running" + (" and had taken no optimizer step" if self._cell.definition.is_hooked else "")
         while not ready or len(ready) < self.ranks:
             self._keep_waiting(doing, since)
             if None not in self._statuses() or self._failures():
                 raise self._diagnose([])
-            if time.monotonic() > deadline:
+            if (now := time.monotonic()) > deadline:
                 waiting = f", with {len(ready)} of {self.ranks} ranks ready to take turns" if ready else ""
                 raise ArmFailed(
                     f"timed out after {self._timeout_seconds:g} s{waiting}; the design's `timeout` sets this"
                 )
-            for rank, message in self._receive(WAKE_SECONDS):
+            # An exit sends no message, so a short command would otherwise spend most of its trial waiting to be seen.
+            for rank, message in self._receive(0.01 if now < since + 1 else WAKE_SECONDS):
                 if isinstance(message, Hello):
                     self.ranks = message.ranks or 1
                 elif isinstance(message, Ready):
@@ -113,7 +114,9 @@ class CommandArm(Arm):
                         both = "step an optimizer" if message.unit else "call factorbench.steps"
                         raise ArmFailed(f"two processes {both} as rank {rank}; set RANK and WORLD_SIZE")
                     ready[rank] = message
-            meanwhile()
+            if (now := time.monotonic()) >= last_called + WAKE_SECONDS:
+                last_called = now
+                meanwhile()
         self.ready = list(ready.values())
         return max(rank.at for rank in self.ready) - self._started
 

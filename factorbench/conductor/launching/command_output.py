@@ -6,12 +6,13 @@ from pathlib import Path
 
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.design.model import Command
-from factorbench.protocol import LOST_EVENTS_NOTICE, TRUNCATION_MARK
+from factorbench.protocol import TRUNCATION_MARK
 from factorbench.readers import mllog
 from factorbench.store.evidence import output_lines
 
 LIMIT_BYTES = 32 << 20
 """The maximum size of a command's log. A longer output is truncated in the middle."""
+LOST_EVENTS_NOTICE = "[factorbench could not keep all of the MLLOG run events from the part that it dropped]"
 
 
 def measured(command: Command, wall_seconds: float, output: Path) -> tuple[str, float]:

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.cuda import nccl
 
-from factorbench.worker import system, torch_backend
+from factorbench import protocol
+from factorbench.worker import torch_backend
 from factorbench.worker.torch_backend.roofs import memory, timings
 
 _MESSAGE_FLOATS = 1 << 24
@@ -36,7 +37,7 @@ def main(names_json: str) -> None:
         messages = [torch.zeros(_MESSAGE_FLOATS, device=devices[name]) for name in pair]
         seconds = statistics.median(timings(partial(nccl.all_reduce, messages), messages[0].device))
         rates[f"{'-'.join(pair)} all-reduce, bytes/s"] = messages[0].nbytes / seconds
-    system.answer(rates if names else rates | {"cpu all-reduce, bytes/s": 4 * _MESSAGE_FLOATS / _gloo_seconds()})
+    protocol.answer(rates if names else rates | {"cpu all-reduce, bytes/s": 4 * _MESSAGE_FLOATS / _gloo_seconds()})
 
 
 def _gloo_seconds() -> float:

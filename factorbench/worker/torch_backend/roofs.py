@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from factorbench import protocol
 from factorbench.worker import system, torch_backend
 from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
 
@@ -19,7 +20,7 @@ def main(request_json: str) -> None:
     for precision in precisions:
         torch_backend.set_switches({"precision": precision})
         flops[precision] = compute(device, precision)
-    system.answer({"flops_per_second": flops, "bytes_per_second": max(memory(device))})
+    protocol.answer({"flops_per_second": flops, "bytes_per_second": max(memory(device))})
 
 
 def timings(action: Callable[[], object], device: torch.device) -> list[float]:
