@@ -10,7 +10,7 @@ import pandas as pd
 
 from factorbench import analysis
 from factorbench.analysis.analyses import controls
-from factorbench.analysis.characterizing import list_scheduling
+from factorbench.analysis.characterizing import scheduling
 from factorbench.analysis.estimating import intervals, verdicts
 
 
@@ -85,7 +85,7 @@ def schedule_saving(repetitions: int) -> Tally:
         planned = analysis.schedule(table, 2)
         order = list(zip(planned["jobs"].job, planned["jobs"].devices, strict=True))
         true_times = {str(name): {1: 3600.0, 2: float(time)} for name, time in enumerate(seconds_on_two_devices)}
-        truth = seconds_on_two_devices.sum() - list_scheduling.makespan(order, true_times, 2)
+        truth = seconds_on_two_devices.sum() - scheduling._makespan(order, true_times, 2)
         summary = planned["summary"].iloc[0]
         covered += summary.saving_low <= truth <= summary.saving_high
         outside += not summary.saving_low <= summary.saving_seconds <= summary.saving_high < summary.sequential_seconds

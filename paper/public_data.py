@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from factorbench.analysis.comparing import comparison, diff_inputs
+from factorbench.analysis.comparing import comparison
 from factorbench.readers import mlperf
 from paper import public
 
@@ -50,7 +50,7 @@ def _pairs(sets: list[mlperf.ResultSet], root: Path) -> Iterator[dict[str, objec
         alike = same_submitter and a.benchmark == b.benchmark and a.accelerators == b.accelerators
         b_is_pcie = not _on_nvlink(b) and "PCIE" in (b.system.get("accelerator_model_name") or "").upper()
         if alike and _on_nvlink(a) and b_is_pcie:
-            differences = comparison.compare(diff_inputs.of_system([a]), diff_inputs.of_system([b])).differences
+            differences = comparison.compare(comparison.side_of_system([a]), comparison.side_of_system([b])).differences
             yield {
                 "round": root.name.rpartition("_")[2],
                 "benchmark": a.benchmark,

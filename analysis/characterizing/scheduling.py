@@ -1,24 +1,103 @@
 """The shortest schedule for jobs whose time depends on their device count."""
 
+import bisect
 import heapq
 import itertools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from factorbench.analysis.characterizing import list_scheduling
-from factorbench.analysis.characterizing.list_scheduling import Order, Times
 from factorbench.analysis.estimating import intervals, limits
 from factorbench.analysis.estimating.intervals import exponential
 from factorbench.errors import BadInput
 
+Times = Mapping[str, Mapping[int, float]]
+"""The seconds of each job at each device count, in ascending order of the counts."""
+Order = Sequence[tuple[str, int]]
+"""Jobs with their device counts, in the order in which they start."""
+_DEADLINES = (0, 0.125, 0.25, 0.5, 0.75, 1, 1.5, float("inf"))
+"""The deadlines that are tried for a single job, as multiples of the lower bound on the whole schedule."""
+_MAX_COMMON_COUNTS = 8
 _MAX_ORDERED = 10
 """The most jobs for which the solver branches on their order."""
 _MAX_SEARCHED_JOBS, _MAX_SEARCHED_TIMES = 200, 4_000
 """The most jobs and times that the solver is tried on. Beyond them, longest-first is close to the lower bound."""
 _TICKS = 10**7
 """The number of ticks that all jobs take in turn. The solver needs times as whole numbers."""
+
+
+def _lower_bound(times: Times, devices: int) -> float:
+    """Return a time that no schedule beats: the longest job, or all of the work spread evenly."""
+    work = sum(min(count * seconds for count, seconds in options.items()) for options in times.values())
+    return max(work / devices, *(min(options.values()) for options in times.values()))
+
+
+def _starts(order: Order, times: Times, devices: int) -> list[float]:
+    """Return the start times, if each job starts as soon as it can once the one before it has started."""
+    running: list[tuple[float, int]] = []
+    now, idle, started = 0.0, devices, []
+    for job, count in order:
+        while idle < count:
+            end, freed = heapq.heappop(running)
+            now, idle = max(now, end), idle + freed
+        idle -= count
+        heapq.heappush(running, (now + times[job][count], count))
+        started.append(now)
+    return started
+
+
+def _makespan(order: Order, times: Times, devices: int) -> float:
+    """Return the time at which the last job ends."""
+    return max(start + times[job][n] for start, (job, n) in zip(_starts(order, times, devices), order, strict=True))
+
+
+def _longest_first(times: Times, devices: int) -> Order:
+    """Return the best longest-first schedule over several choices of each job's device count."""
+    orders = []
+    for counts in dict.fromkeys(_device_counts(times, devices)):
+        jobs = sorted(zip(times, counts, strict=True), key=lambda pair: -times[pair[0]][pair[1]])
+        widest_first = sorted(jobs, key=lambda pair: -pair[1])
+        orders += [jobs, _filling_gaps(jobs, times, devices), _filling_gaps(widest_first, times, devices)]
+    return min(orders, key=lambda order: _makespan(order, times, devices))
+
+
+def _device_counts(times: Times, devices: int) -> Iterator[tuple[int, ...]]:
+    """Yield device counts for the jobs: the cheapest that meet each deadline, and then about the same for all."""
+
+    def cheapest(options: Mapping[int, float], deadline: float) -> int:
+        return min(options, key=lambda count: (max(options[count], deadline), count * options[count]))
+
+    least = _lower_bound(times, devices)
+    for share in _DEADLINES:
+        yield tuple(cheapest(options, share * least) for options in times.values())
+    common = sorted({count for options in times.values() for count in options})[:_MAX_COMMON_COUNTS]
+    for most in (*common, devices):
+        yield tuple(max((n for n in options if n <= most), default=min(options)) for options in times.values())
+
+
+def _filling_gaps(jobs: Order, times: Times, devices: int) -> Order:
+    """Whenever devices are idle, start the first of the waiting `jobs` that fits on them."""
+    waiting: dict[int, list[int]] = {}
+    for position in reversed(range(len(jobs))):
+        waiting.setdefault(jobs[position][1], []).append(position)
+    counts = sorted(waiting)
+    running: list[tuple[float, int]] = []
+    now, idle, order = 0.0, devices, []
+    while counts:
+        if fitting := counts[: bisect.bisect(counts, idle)]:
+            job, count = jobs[waiting[min(fitting, key=lambda count: waiting[count][-1])].pop()]
+            if not waiting[count]:
+                counts.remove(count)
+            idle -= count
+            heapq.heappush(running, (now + times[job][count], count))
+            order.append((job, count))
+        else:
+            now = running[0][0]
+            while running and running[0][0] == now:
+                idle += heapq.heappop(running)[1]
+    return order
 
 
 def schedule(table: pd.DataFrame, devices: int, limit_seconds: float = 30) -> dict[str, pd.DataFrame]:
@@ -75,12 +154,12 @@ def _times(table: pd.DataFrame, devices: int) -> Times:
 
 def _shortest(times: Times, devices: int, sequential: float, limit_seconds: float) -> tuple[Order, bool, float]:
     """Return the best order found, whether it is proven the shortest, and a lower bound on any schedule's seconds."""
-    quick, least = list_scheduling.longest_first(times, devices), list_scheduling.lower_bound(times, devices)
-    proven = list_scheduling.makespan(quick, times, devices) <= least * (1 + 1e-6)
+    quick, least = _longest_first(times, devices), _lower_bound(times, devices)
+    proven = _makespan(quick, times, devices) <= least * (1 + 1e-6)
     if proven or len(times) > _MAX_SEARCHED_JOBS or sum(map(len, times.values())) > _MAX_SEARCHED_TIMES:
         return quick, proven, least
     searched, proven, bound = _solve(times, devices, sequential, limit_seconds)
-    best = min(searched or quick, quick, key=lambda order: list_scheduling.makespan(order, times, devices))
+    best = min(searched or quick, quick, key=lambda order: _makespan(order, times, devices))
     return best, proven, max(least, bound)
 
 
@@ -147,7 +226,7 @@ def _placed(order: Order, times: Times, devices: int, one_at_a_time: bool = Fals
     if one_at_a_time:
         starts = list(itertools.accumulate((times[job][count] for job, count in order[:-1]), initial=0.0))
     else:
-        starts = list_scheduling.starts(order, times, devices)
+        starts = _starts(order, times, devices)
     idle, rows = list(range(devices)), []
     running: list[tuple[float, list[int]]] = []
     for (job, count), start in zip(order, starts, strict=True):
@@ -172,7 +251,7 @@ def _saving_interval(
     for block, block_rows in table.dropna(subset=["devices", "seconds"]).groupby("block") if "block" in table else ():
         if {*order, *in_turn} <= set(zip(block_rows.job.astype(str), block_rows.devices, strict=True)):
             times = _times(block_rows[block_rows.devices <= devices], devices)
-            replayed = list_scheduling.makespan(order, times, devices)
+            replayed = _makespan(order, times, devices)
             log_ratios[block] = math.log(replayed / sum(times[job][count] for job, count in in_turn))
     if len(log_ratios) < 2:
         return math.nan, math.nan

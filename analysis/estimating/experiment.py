@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from factorbench.analysis.estimating import limits, measures, quality, resolution, terms
+from factorbench.analysis.estimating import least_squares, limits, measures, quality, resolution
 from factorbench.analysis.estimating.cells import Cells, Experiment, Floats, Rows
 from factorbench.design.factors.compiler import in_framework
 from factorbench.design.model import DEFAULT_MARGIN
@@ -92,7 +92,10 @@ def _pools_one_block(study: Experiment) -> bool:
     """Return whether the run has one block, with more cells than its main effects and their pairs can explain."""
     if {block for cells in study.parts for block in cells.blocks} != {1}:
         return False
-    widths = [sum(terms.width(cells, term) for term in terms.up_to(cells, ONE_BLOCK_ORDER)) for cells in study.parts]
+    widths = [
+        sum(least_squares.width_of_terms(cells, term) for term in least_squares.terms_up_to(cells, ONE_BLOCK_ORDER))
+        for cells in study.parts
+    ]
     return max(widths) <= limits.MAX_MODEL_COLUMNS and any(
         len(cells.factors) > ONE_BLOCK_ORDER and (cells.may_be_fraction or len(cells.codes) > width + 1)
         for cells, width in zip(study.parts, widths, strict=True)
@@ -190,7 +193,7 @@ def _shaped(
             first_stage=options.get("first_stage"),
             may_be_fraction=not of_run,
         )
-        terms.check_width(cells, options.get("order") or 1)
+        least_squares.check_width(cells, options.get("order") or 1)
         parts.append(cells)
     return Experiment(
         tuple(parts), linear, higher_is_better, options.get("margin", DEFAULT_MARGIN), options.get("order")

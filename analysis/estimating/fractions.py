@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from factorbench.analysis.estimating import terms
+from factorbench.analysis.estimating import least_squares
 from factorbench.analysis.estimating.cells import Cells, Floats
 from factorbench.analysis.estimating.least_squares import dense
 
@@ -27,7 +27,7 @@ class Fraction:
         self._varied = cells.varied
 
     def _width(self, factor: int) -> int:
-        return terms.width(self._cells, (factor,))
+        return least_squares.width_of_terms(self._cells, (factor,))
 
     @cached_property
     def _model(self) -> Floats | None:
@@ -36,7 +36,7 @@ class Fraction:
         width = 1 + sum(map(self._width, self._varied))
         if not cells.may_be_fraction or width > _MAX_COLUMNS or not 2 < len(cells.codes) <= _MAX_CELLS:
             return None
-        columns = [dense(terms.columns(cells, (factor,))) for factor in self._varied]
+        columns = [dense(least_squares.term_columns(cells, (factor,))) for factor in self._varied]
         return np.hstack([np.ones((len(cells.codes), 1)), *columns])
 
     def weights(self, changed: Mapping[int, int]) -> Floats | None:
@@ -52,7 +52,7 @@ class Fraction:
             if self._width(first) * self._width(second) > _MAX_COLUMNS:
                 return None
             column = model.shape[1] + (first_level - 1) * self._width(second) + second_level - 1
-            model = np.hstack([model, dense(terms.columns(self._cells, (first, second)))])
+            model = np.hstack([model, dense(least_squares.term_columns(self._cells, (first, second)))])
         wanted = np.eye(model.shape[1])[column]
         weights = np.linalg.lstsq(model.T, wanted, rcond=None)[0]
         if not np.allclose(weights @ model, wanted, atol=1e-8):
@@ -74,16 +74,20 @@ class Fraction:
         return tuple(names)
 
     @cached_property
-    def _interactions(self) -> list[tuple[terms.Term, Floats]]:
-        return [(term, self._centred(term)) for term in self._terms() if terms.width(self._cells, term) <= _MAX_COLUMNS]
+    def _interactions(self) -> list[tuple[least_squares.Term, Floats]]:
+        return [
+            (term, self._centred(term))
+            for term in self._terms()
+            if least_squares.width_of_terms(self._cells, term) <= _MAX_COLUMNS
+        ]
 
-    def _terms(self) -> Iterator[terms.Term]:
+    def _terms(self) -> Iterator[least_squares.Term]:
         for order in (2, 3, 4):
             count = math.comb(len(self._varied), order)
             if order == 2 or (count <= _MAX_TERMS and count * len(self._cells.codes) <= _MAX_TERMS * _MAX_COLUMNS):
                 yield from itertools.combinations(self._varied, order)
 
-    def _centred(self, term: terms.Term) -> Floats:
+    def _centred(self, term: least_squares.Term) -> Floats:
         """Return a term's columns in a coding that sums to zero over each factor's levels, which is ±1 for two."""
         product: Floats = np.ones((len(self._cells.codes), 1))
         for factor in term:

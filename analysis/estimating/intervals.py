@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from factorbench.analysis.estimating import least_squares, terms
+from factorbench.analysis.estimating import least_squares
 from factorbench.analysis.estimating.cells import Cells, Codes, Floats, Rounding
 from factorbench.analysis.estimating.least_squares import Fit, Matrix, side_by_side
 
@@ -248,7 +248,9 @@ class Estimator:
         if self._order is None:
             of_cells = least_squares.indicators(np.arange(len(cells.codes)), len(cells.codes), len(cells.y))
         else:
-            of_cells = side_by_side([terms.columns(cells, term) for term in terms.up_to(cells, self._order)])
+            of_cells = side_by_side(
+                [least_squares.term_columns(cells, term) for term in least_squares.terms_up_to(cells, self._order)]
+            )
         return of_cells, least_squares.fit(of_cells[cells.cell], self._y, cells.block)
 
     def _from_model(self, used: Codes, weights: Floats, n: int) -> Estimate | None:

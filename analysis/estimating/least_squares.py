@@ -1,5 +1,7 @@
-"""Least squares with a constant for each group of observations, such as a block, which needs no column."""
+"""Least squares for a factorial model, with a constant for each group of observations, such as a block."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +10,14 @@ import numpy as np
 from scipy import sparse
 
 from factorbench.analysis.estimating import limits
-from factorbench.analysis.estimating.cells import Codes, Floats
+from factorbench.analysis.estimating.cells import Cells, Codes, Floats
 
 Matrix = Any
 """A NumPy array if it is small, and otherwise a `scipy.sparse.csr_array`, for which SciPy has no annotations."""
 _MAX_DENSE_ENTRIES = 4096
 """Up to this size, setting up a sparse matrix takes longer than all of the arithmetic on a dense one."""
+Term = tuple[int, ...]
+"""The factors of a main effect or an interaction."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +77,32 @@ def fit(x: Matrix, y: Floats, group: Codes | None) -> Fit:
     residuals = centred(y - x @ coefficients)
     degrees_of_freedom = len(y) - len(sizes) - int(seen.sum())
     return Fit(coefficients, inverse, directions[:, ~seen], (residuals**2).sum(axis=0), degrees_of_freedom)
+
+
+def terms_up_to(cells: Cells, order: int) -> list[Term]:
+    """Return every main effect, and every interaction of at most `order` factors."""
+    varied = cells.varied
+    return [term for size in range(1, min(order, len(varied)) + 1) for term in itertools.combinations(varied, size)]
+
+
+def width_of_terms(cells: Cells, term: Term) -> int:
+    """Return the number of columns that a term takes."""
+    return math.prod(len(cells.levels[factor]) - 1 for factor in term)
+
+
+def term_columns(cells: Cells, term: Term) -> Matrix:
+    """Return a term's columns, with a row for each cell, coded against the baselines."""
+    column = np.zeros(len(cells.codes), np.intp)
+    for factor in term:
+        column = column * (len(cells.levels[factor]) - 1) + cells.codes[:, factor] - 1
+    column = np.where(cells.codes[:, term].all(axis=1), column, -1)
+    return indicators(column, width_of_terms(cells, term), len(cells.y))
+
+
+def check_width(cells: Cells, order: int) -> None:
+    """Refuse a model whose interactions are too many to fit, before any of them is listed."""
+    moves = [len(levels) - 1 for levels in cells.levels]
+    widths = [1] + [0] * min(order, len(moves))
+    for count in moves:
+        widths = [1] + [wider + narrower * count for narrower, wider in itertools.pairwise(widths)]
+    limits.check(sum(widths[2:]), limits.MAX_MODEL_COLUMNS, "parameters for interactions", "give a lower --order")

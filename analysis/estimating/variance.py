@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from factorbench.analysis.estimating import experiment, least_squares, limits, terms
+from factorbench.analysis.estimating import experiment, least_squares, limits
 from factorbench.analysis.estimating.cells import Cells, Experiment, Floats
 from factorbench.analysis.estimating.experiment import Options
 from factorbench.errors import BadInput, unknown
@@ -49,20 +49,23 @@ def _sums_of_squares(cells: Cells, y: Floats, order: int | None) -> list[tuple[s
     if order is None:
         order = 1
         while order < len(cells.factors) and (
-            sum(terms.width(cells, term) for term in terms.up_to(cells, order + 1)) <= _MAX_COLUMNS
+            sum(least_squares.width_of_terms(cells, term) for term in least_squares.terms_up_to(cells, order + 1))
+            <= _MAX_COLUMNS
         ):
             order += 1
-    limits.check(len(terms.up_to(cells, order)), limits.MAX_MODEL_TERMS, "terms", "give a lower --order")
-    columns = {term: terms.columns(cells, term)[cells.cell] for term in terms.up_to(cells, order)}
+    limits.check(len(least_squares.terms_up_to(cells, order)), limits.MAX_MODEL_TERMS, "terms", "give a lower --order")
+    columns = {
+        term: least_squares.term_columns(cells, term)[cells.cell] for term in least_squares.terms_up_to(cells, order)
+    }
 
     @functools.cache
-    def fit(kept: frozenset[terms.Term], block: bool) -> tuple[Floats, int]:
+    def fit(kept: frozenset[least_squares.Term], block: bool) -> tuple[Floats, int]:
         """Return the residual sum of squares and its degrees of freedom."""
         # The blocks, or the factor with the most levels if that has more, are taken out and need no columns.
         parts, group = [columns[term] for term in sorted(kept)], cells.block if block else None
         factors = [term for term in sorted(kept) if len(term) == 1]
-        widest = max(factors, key=lambda term: terms.width(cells, term), default=None)
-        if widest and terms.width(cells, widest) > (0 if group is None else len(cells.blocks)):
+        widest = max(factors, key=lambda term: least_squares.width_of_terms(cells, term), default=None)
+        if widest and least_squares.width_of_terms(cells, widest) > (0 if group is None else len(cells.blocks)):
             parts = [columns[term] for term in sorted(kept - {widest})]
             parts += [] if group is None else [least_squares.indicators(group, len(cells.blocks), len(y))]
             group = cells.codes[cells.cell, widest[0]]

@@ -115,9 +115,9 @@ class Folders:
 
 def _projects(designs: Sequence[Design]) -> list[Path]:
     """Return the checkouts, the working folders and the scripts' folders, without those inside another."""
-    candidates = []
-    for workload in (workload for design in designs for workload in design.workloads):
-        candidates += map(Path, workload.project_folders)
+    candidates = [
+        Path(path) for design in designs for workload in design.workloads for path in workload.project_folders
+    ]
     own = [path for path in dict.fromkeys(candidates) if path.is_absolute() and not _is_shared(path)]
     return [path for path in own if not any(parent in own for parent in path.parents)]
 

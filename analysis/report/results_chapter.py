@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from factorbench.analysis.comparing import comparison, diff_inputs
+from factorbench.analysis.comparing import comparison
 from factorbench.analysis.presenting import figures, style, views, words
 from factorbench.analysis.presenting.columns import ESTIMATE, Columns, field, scaled, with_span
 from factorbench.analysis.report.document import Chapter, Listing, Picture
@@ -83,7 +83,7 @@ def _comparisons(sets: Sequence[mlperf.ResultSet]) -> Iterator[dict[str, object]
         alike.setdefault((_submission(results), results.benchmark, results.accelerators), []).append(results)
     for (submission, benchmark, accelerators), comparable in alike.items():
         for pair in itertools.combinations(comparable if accelerators else [], 2):
-            compared = comparison.compare(*(diff_inputs.of_system([results]) for results in pair))
+            compared = comparison.compare(*(comparison.side_of_system([results]) for results in pair))
             aspects = ", ".join(dict.fromkeys(difference["aspect"] for difference in compared.differences))
             for gap in compared.gaps:
                 yield {

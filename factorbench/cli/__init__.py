@@ -18,7 +18,6 @@ from factorbench.cli import (
     predicting,
     releasing,
     running,
-    scheduling,
     selftesting,
 )
 from factorbench.errors import BadInput, RunFailed
@@ -37,7 +36,7 @@ app.command()(running.run)
 app.command()(analysing.effects)
 app.command()(analysing.report)
 app.command()(predicting.predict)
-app.command()(scheduling.schedule)
+app.command()(predicting.schedule)
 app.command()(inspecting.read)
 app.command()(inspecting.doctor)
 app.command()(selftesting.selftest)

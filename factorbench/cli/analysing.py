@@ -56,23 +56,23 @@ class Presentation:
         return cls(as_json, markdown, fail_if)
 
     def print(self, findings: "Findings", summary: bool = False, **more_json: str) -> None:
-        from factorbench.analysis.presenting import markdown
+        from factorbench.analysis.presenting import pull_request
 
         if self.as_json:
             output.print_json(findings.as_json() | more_json)
         elif self.markdown:
-            print(*markdown.lines(findings), sep="\n")
+            print(*pull_request.lines(findings), sep="\n")
         else:
             show(findings, summary)
 
     def passes(self, findings: "Findings") -> bool:
         """Return whether the result passes the gate, and say on standard error why not."""
-        from factorbench.analysis.presenting import gate
+        from factorbench.analysis.presenting import pull_request
 
         if self.fail_if is None:
             return True
         effects, not_estimated = (findings.tables.rows(key) for key in ("effects", "not_estimated"))
-        failures = list(gate.failures(effects, not_estimated, self.fail_if, findings.study.margin))
+        failures = list(pull_request.failures(effects, not_estimated, self.fail_if, findings.study.margin))
         for failure in failures[:_MAX_ROWS]:
             output.tell(f"--fail-if {self.fail_if}: {failure}")
         return not failures

@@ -104,8 +104,8 @@ def compare(
 
 
 def _visible_gpus() -> int:
-    from factorbench.hardware import gpus, selection
+    from factorbench.hardware import gpus, topology
 
     inventory = gpus.inventory()
-    visible = selection.visible(inventory.gpus, os.environ)
-    return len(selection.choose(visible, inventory.links, len(visible)))
+    visible = topology.visible(inventory.gpus, os.environ)
+    return len(topology.choose(visible, inventory.links, len(visible)))

@@ -83,8 +83,8 @@ def doctor(
     """Show this host's snapshot, and what would spoil an experiment. Needs no root and changes nothing."""
     from factorbench.analysis.estimating import intervals
     from factorbench.conductor.launching import environment, protections
-    from factorbench.conductor.preparing import probing
-    from factorbench.hardware import checkup, snapshot
+    from factorbench.conductor.preparing import preflight
+    from factorbench.hardware import snapshot
     from factorbench.hardware.host import this_host
 
     if out is not None and out.exists():
@@ -92,10 +92,10 @@ def doctor(
     host = this_host()
     facts = snapshot.take(host, environment.recorded(os.environ))
     probes = []
-    for part, rates in probing.probe(host, os.environ).items() if probe else ():
+    for part, rates in preflight.probe_host(host, os.environ).items() if probe else ():
         mean, low, high = intervals.geometric_mean(rates)
         probes.append({"part": part, "mean": mean, "low": low, "high": high, "launches": rates})
-    concerns = checkup.concerns(facts)
+    concerns = snapshot.concerns(facts)
     protection, about_protection = protections.describe(os.getcwd())
     document = {
         "snapshot_format": snapshot.SNAPSHOT_FORMAT,
@@ -113,7 +113,7 @@ def doctor(
         f"Snapshot of {host.name}", ("Fact", "Value"), [(key, value or "unreadable") for key, value in facts.items()]
     )
     _print_rows(
-        f"Measured here: geometric means, with 95% intervals over {probing.LAUNCHES} launches",
+        f"Measured here: geometric means, with 95% intervals over {preflight.PROBE_LAUNCHES} launches",
         probes,
         without=["launches"],
     )
@@ -136,9 +136,9 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two runs, hosts or MLPerf systems: the gap, and everything else that differs."""
-    from factorbench.analysis.comparing import comparison, diff_inputs
+    from factorbench.analysis.comparing import comparison
 
-    result = comparison.compare(diff_inputs.read(a), diff_inputs.read(b))
+    result = comparison.compare(comparison.read_side(a), comparison.read_side(b))
     output.warn(result.warnings)
     if out is not None and result.design:
         _write_new(out, result.design)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from factorbench import files
-from factorbench.design import combinations, factors, parse_commands, parse_exclusions, parse_workloads, source, values
+from factorbench.design import combinations, factors, parse_rules, parse_workloads, source, values
 from factorbench.design.factors import emulation
 from factorbench.design.model import AUTO_BATCH, DEFAULT_TIMING, EMPTY_LEVEL, MAX_TRIALS, Design, Timing, Workload
 from factorbench.design.source import Node
@@ -229,10 +229,10 @@ def _form(
     if "exclude" in keys:
         # Under `cpu:`, the main design's exclusions may name levels that have been replaced.
         is_inherited = bool(replacements) and "exclude" not in replacements
-        rules = parse_exclusions.parse(keys["exclude"], design, command_factors, is_inherited)
+        rules = parse_rules.exclusions(keys["exclude"], design, command_factors, is_inherited)
         design = design.model_copy(update={"exclude": rules})
     check_size(design, keys.get("blocks", keys.get("factors", root)).place)
-    design = parse_commands.completed(design, keys["workloads"], varied_nodes | fixed_nodes, command_factors)
+    design = parse_rules.completed(design, keys["workloads"], varied_nodes | fixed_nodes, command_factors)
 
     for name, node in (varied_nodes | fixed_nodes).items():
         for level in levels[name] if name not in command_factors else ():

@@ -8,7 +8,7 @@ from factorbench.design.factors import emulation
 from factorbench.design.model import Design
 from factorbench.design.parse import ONE_GPU, DesignFile
 from factorbench.errors import BadInput, RunFailed
-from factorbench.hardware import selection, topology
+from factorbench.hardware import topology
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 
@@ -37,8 +37,8 @@ def resolve_for_host(
         )
 
     design = file.forms["cuda"]
-    allowed = selection.visible(host.inventory.gpus, environment)
-    gpus = selection.choose(allowed, host.inventory.links, design.max_devices_on_a_node)
+    allowed = topology.visible(host.inventory.gpus, environment)
+    gpus = topology.choose(allowed, host.inventory.links, design.max_devices_on_a_node)
     if allowed and not gpus:
         raise RunFailed("every visible GPU is split by MIG; give whole GPUs, or pass --platform cpu")
     if design.max_nodes != 1 and gpus:
@@ -94,7 +94,7 @@ def _emulating_note(design: Design, on_one_gpu: Design) -> str:
 def _alike(node: Host, gpus: Sequence[Gpu], first: Host) -> tuple[Gpu, ...]:
     """Choose GPUs like the first node's on another node, whose inventory holds only those that the job may use."""
     same = [gpu for gpu in node.inventory.gpus if gpu.name == gpus[0].name]
-    if len(chosen := selection.choose(same, node.inventory.links, len(gpus))) < len(gpus):
+    if len(chosen := topology.choose(same, node.inventory.links, len(gpus))) < len(gpus):
         fault = f" ({node.inventory.fault})" if node.inventory.fault else ""
         raise RunFailed(
             f"{first.name} gives {len(gpus)} {gpus[0].name} and {node.name} gives {len(chosen)}{fault}; "

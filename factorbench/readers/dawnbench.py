@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 
 from factorbench.errors import BadInput
-from factorbench.readers import json_text, prefixes
-from factorbench.readers.limits import MAX_ROWS
-from factorbench.readers.reading import Reading, Rows, number
+from factorbench.readers import json_text, text
+from factorbench.readers.reading import MAX_ROWS, Reading, Rows, number
 
 _THRESHOLDS = {"top5Accuracy": 93, "top1Accuracy": 94, "f1Score": 0.75}
 """The quality targets for ImageNet, CIFAR-10 and SQuAD. An ImageNet entry has top-1 as well, so the order matters."""
@@ -17,7 +16,7 @@ _HEADER = re.compile(r"\b(?:epoch|hours|top[15]Accuracy|f1Score)(?:\s+\w+){2,}\s
 def read(path: Path) -> Reading | None:
     header: list[str] = []
     rows: Rows = []
-    for line in prefixes.table_lines(path, _HEADER, ("epoch", r"[ \t]\d+\.?\d*[ \t]+\d")):
+    for line in text.table_lines(path, _HEADER, ("epoch", r"[ \t]\d+\.?\d*[ \t]+\d")):
         cells = line.text.split()
         if {"epoch", "hours"} <= set(cells) and _THRESHOLDS.keys() & set(cells):
             header = cells

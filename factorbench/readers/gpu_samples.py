@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from factorbench.errors import BadInput
-from factorbench.readers import prefixes
-from factorbench.readers.prefixes import Line
+from factorbench.readers import text
 from factorbench.readers.reading import Reading, Rows, number
+from factorbench.readers.text import Line
 
 Sample = dict[str, object]
 _Samples = Iterator[tuple[str, Sample] | None]
@@ -87,7 +87,7 @@ def _watched(lines: Iterable[Line], header: re.Pattern[str], warnings: list[str]
             has_repeats = has_repeats or line.source in with_header
             with_header.add(line.source)
         elif line.prefix and with_header and re.match(r"\s*(?:\d|card)", line.text):
-            has_strangers = has_strangers or prefixes.source_of(line.prefix) != line.source
+            has_strangers = has_strangers or text.source_of(line.prefix) != line.source
         yield line
     if has_repeats:
         warnings.append("its header is repeated; if the parts are from different hosts, the summary pools their GPUs")
@@ -100,15 +100,15 @@ def _watched(lines: Iterable[Line], header: re.Pattern[str], warnings: list[str]
 def _samples(kind: str, path: Path, warnings: list[str]) -> _Samples:
     if kind == "dmon":
         start = re.compile(f"{_DMON_HEADER.pattern}|{_DMON_ROW.pattern}")
-        lines = prefixes.table_lines(path, start, ("gpu[ ,\t]", r"[ ,\t][\d-]+,?[ \t]*$"))
+        lines = text.table_lines(path, start, ("gpu[ ,\t]", r"[ ,\t][\d-]+,?[ \t]*$"))
         return _dmon(_watched(lines, _DMON_HEADER, warnings))
     if kind == "rocm_smi":
-        lines = prefixes.table_lines(path, _ROCM_HEADER, (r"card\d", "device"))
+        lines = text.table_lines(path, _ROCM_HEADER, (r"card\d", "device"))
         return _query(_watched(lines, _ROCM_HEADER, warnings), _ROCM_HEADER)
     rows = (r'[,;\t] *"? ?[\d\[N]', r" (?<=\d )(?:%|MiB|W|MHz)")
     gauges = (r"utilization\.", r"memory\.", r"power\.", r"temperature\.", r"clocks\.")
-    has_header = any(_QUERY_HEADER.match(line.text) for line in prefixes.table_lines(path, _QUERY_HEADER, gauges))
-    lines = prefixes.table_lines(path, _QUERY_HEADER if has_header else _QUERY_ROW, rows + gauges)
+    has_header = any(_QUERY_HEADER.match(line.text) for line in text.table_lines(path, _QUERY_HEADER, gauges))
+    lines = text.table_lines(path, _QUERY_HEADER if has_header else _QUERY_ROW, rows + gauges)
     return _query(_watched(lines, _QUERY_HEADER, warnings), _QUERY_HEADER)
 
 

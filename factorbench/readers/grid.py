@@ -9,7 +9,7 @@ from pathlib import Path
 
 from factorbench import files
 from factorbench.errors import BadInput
-from factorbench.readers.limits import LARGEST_TABLE_BYTES, LONGEST_ROW_BYTES, MAX_COLUMNS, MAX_ROWS
+from factorbench.readers.reading import LARGEST_TABLE_BYTES, LONGEST_ROW_BYTES, MAX_COLUMNS, MAX_ROWS
 
 Row = tuple[str, list[str]]
 """A row's place in its file, and its cells."""

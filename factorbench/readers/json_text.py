@@ -6,7 +6,7 @@ from typing import Any
 
 from factorbench import files
 from factorbench.errors import BadInput
-from factorbench.readers.limits import DEEPEST_JSON, LARGEST_JSON_BYTES
+from factorbench.readers.reading import DEEPEST_JSON, LARGEST_JSON_BYTES
 
 _DECODER = json.JSONDecoder(strict=False)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from factorbench.errors import BadInput
-from factorbench.readers import prefixes
+from factorbench.readers import text
 from factorbench.readers.reading import Reading, Rows, number
 
 _START = re.compile(r"#\s*(?:Collective test|nThread|Rank\s+\d)|[#|]?\s*\b(?:size[\s|]+count|bytes\s+N)\b")
@@ -71,7 +71,7 @@ class _Output:
             unread.append(" ".join(self.unfinished_row))
 
 
-def _without_repeated_prefix(line: prefixes.Line) -> str:
+def _without_repeated_prefix(line: text.Line) -> str:
     """Remove the tags that an MPI launcher puts before each piece of a row, and a Markdown table's bars."""
     own = line.text
     if re.search(r"[\[<]", line.prefix):
@@ -181,7 +181,7 @@ def _tables(path: Path, unread: list[str], warnings: list[str]) -> list[_Table]:
         is_open = any(output.table and not output.table.is_closed for output in outputs.values())
         return is_open or any(word in block for word in ("busbw", "Avg bus", " Rank ", "_perf"))
 
-    for prefixed in prefixes.table_lines(path, _START, _HINTS, is_needed):
+    for prefixed in text.table_lines(path, _START, _HINTS, is_needed):
         output, line = outputs.setdefault(prefixed.source, _Output()), _without_repeated_prefix(prefixed)
         header = [_FIRST_VERSIONS_NAMES.get(word, word) for word in line.lstrip("#").split()] if "busbw" in line else []
         if {"size", "algbw", "busbw"} <= set(header):

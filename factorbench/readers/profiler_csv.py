@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from factorbench.errors import BadInput
-from factorbench.readers import ncu_counters, prefixes
-from factorbench.readers.reading import Reading, Rows, number
+from factorbench.readers import text
+from factorbench.readers.reading import SECONDS_IN, Reading, Rows, number
 
 _Kernel = tuple[str, str]
 """A kernel's name, and the GPU on which it ran."""
@@ -28,6 +28,16 @@ _SUMMED = (
     "tensor_flops",
     "tensor_instructions",
 )
+_NEEDED_COUNTERS = re.compile(
+    r"cycles_elapsed|time_duration|^Duration$|dram__bytes|sass_thread_inst_executed_op_[fhd]|tensor"
+)
+"""Matches the name of every metric that this module may use."""
+_MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
+_COUNT = re.compile(r"([KMGTP]?)(?:bytes?|[hH]z|cycles?|inst|ops?|%|)")
+_TOTAL = re.compile(r"(sm|smsp|dram)__(\w+)\.sum(|\.per_second|\.per_cycle_elapsed)")
+_DOUBLED = re.compile(r"derived__(smsp__\w+)_x2")
+_SCALAR = re.compile(r"sass_thread_inst_executed_op_([fhd])(add|mul|fma)_pred_on")
+_TYPES = {"f": "fp32", "h": "fp16", "d": "fp64"}
 
 
 def _rows(path: Path, start: re.Pattern[str], warnings: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
@@ -37,7 +47,7 @@ def _rows(path: Path, start: re.Pattern[str], warnings: list[str]) -> Iterator[t
     """
     headers: dict[str, tuple[list[str], str]] = {}
     truncated_rows = 0
-    for line, _, source in prefixes.table_lines(path, start, [r"[,;\t].*[,;\t].*[,;\t]"]):
+    for line, _, source in text.table_lines(path, start, [r"[,;\t].*[,;\t].*[,;\t]"]):
         if len(line) > csv.field_size_limit() or "\0" in line:
             truncated_rows += bool(re.match(r'"\d+",', line))
             continue
@@ -78,17 +88,17 @@ def read_ncu(path: Path) -> Reading | None:
             # Nsight Compute writes numbers as the user's country does.
             if _DECIMAL_COMMA.fullmatch(value) or (unit in _WHOLE_UNITS and re.fullmatch(r"\d+\.\d{3}", value)):
                 decimal = ","
-            if ncu_counters.NEEDED.search(name):
+            if _NEEDED_COUNTERS.search(name):
                 metrics[name] = value, unit
     kernels: dict[_Kernel, dict[str, float]] = {}
     for (kernel, _, _), metrics in launches.items():
         values = {}
         for name, (cell, unit) in metrics.items():
-            if (scale := ncu_counters.scale(unit)) is None:
+            if (scale := _scale_of(unit)) is None:
                 warnings.append(f"{name} is in the unknown unit {unit!r}, and is left out")
             elif (amount := number(cell, decimal)) is not None:
                 values[name] = amount * scale
-        totals = ncu_counters.launch_totals(values)
+        totals = _launch_totals(values)
         if (earlier := kernels.get(kernel)) is not None:
             # A sum that lacked one launch's counter would not fit the kernel's other sums.
             lost = earlier.keys() ^ totals.keys()
@@ -125,7 +135,7 @@ def read_nvprof(path: Path) -> Reading | None:
         numbers = {column: number(cell.replace(" ", ""), decimal) for column, cell in row.items()}
         gpu = f"{source} {row.get('Device', '') if has_several_gpus else ''}".strip()
         if "Time" in row and not row.get("Name"):
-            scale = ncu_counters.scale(row["Time"])
+            scale = _scale_of(row["Time"])
         elif "Time" in row:
             is_kernel = row.get("Type", "GPU activities") == "GPU activities" and not row["Name"].startswith("[CUDA")
             if is_kernel and scale and (time := numbers["Time"]) is not None:
@@ -179,3 +189,83 @@ def _reading(kind: str, kernels: Mapping[_Kernel, Mapping[str, float]], warnings
             "time, DRAM bytes or (tensor) FLOPs are missing"
         )
     return Reading([kind], {"kernel_totals": totals}, {"kernels": rows}, list(dict.fromkeys(warnings)))
+
+
+def _scale_of(unit: str) -> float | None:
+    """Return the factor that turns a value into seconds, bytes and counts, or None if its unit is unknown."""
+    factors = []
+    for part in unit.split("/"):
+        count = _COUNT.fullmatch(part)
+        if (factor := SECONDS_IN.get(part) or (count and _MULTIPLES[count[1]])) is None:
+            return None
+        factors.append(factor)
+    return factors[0] / factors[1] if len(factors) == 2 else factors[0]
+
+
+def _seconds(metrics: dict[str, float]) -> float | None:
+    for name in ("gpu__time_duration.sum", "Duration", "gpu__time_duration.avg", "gpu__time_duration.max"):
+        if metrics.get(name):
+            return metrics[name]
+    for unit in ("sm", "smsp", "gpc", "lts", "l1tex", "dram", "sys"):
+        cycles = metrics.get(f"{unit}__cycles_elapsed.avg") or metrics.get(f"{unit}__cycles_elapsed.max")
+        if cycles and (rate := _hertz(metrics, unit)):
+            return cycles / rate
+    return None
+
+
+def _hertz(metrics: dict[str, float], unit: str) -> float | None:
+    # These three share a clock.
+    units = (unit, "sm", "smsp", "gpc") if unit in ("sm", "smsp", "gpc") else (unit,)
+    names = [f"{each}__cycles_elapsed.{kind}.per_second" for each in units for kind in ("avg", "max")]
+    return next(filter(None, map(metrics.get, names)), None)
+
+
+def _counts(metrics: dict[str, float], seconds: float | None) -> dict[str, float]:
+    """Return each counter's total, under its name without a prefix or a suffix."""
+    # The roofline's section gives fused multiply-adds doubled, for each cycle.
+    doubled = {
+        f"{match[1]}.sum.per_cycle_elapsed": value / 2
+        for name, value in metrics.items()
+        if (match := _DOUBLED.fullmatch(name))
+    }
+    exact, from_rates = {}, {}
+    for name, value in (doubled | metrics).items():
+        if not (match := _TOTAL.fullmatch(name)):
+            continue
+        unit, counter, per = match.groups()
+        if not per:
+            exact[counter] = value
+        elif per == ".per_second" and seconds:
+            from_rates[counter] = value * seconds
+        elif per == ".per_cycle_elapsed":
+            cycles = metrics.get(f"{unit}__cycles_elapsed.avg") or (seconds or 0) * (_hertz(metrics, unit) or 0)
+            from_rates |= {counter: value * cycles} if cycles else {}
+    return from_rates | exact
+
+
+def _sum_of_widest(counts: dict[str, float], pattern: str) -> float | None:
+    """Add up the counters that match, without those that are a part of another, as `a_b` is of `a`."""
+    names = [name for name in counts if re.fullmatch(pattern, name)]
+    widest = [name for name in names if not any(name.startswith(f"{other}_") for other in names)]
+    return sum(counts[name] for name in widest) if widest else None
+
+
+def _launch_totals(metrics: dict[str, float]) -> dict[str, float]:
+    """Return what is known of one launch. `metrics` are in seconds, bytes and counts."""
+    seconds = _seconds(metrics)
+    counts = _counts(metrics, seconds)
+    totals: dict[str, float | None] = {"launches": 1.0, "seconds": seconds, "bytes": counts.get("bytes")}
+    if totals["bytes"] is None and {"bytes_read", "bytes_write"} <= counts.keys():
+        totals["bytes"] = counts["bytes_read"] + counts["bytes_write"]
+    for name, count in counts.items():
+        if scalar := _SCALAR.fullmatch(name):
+            key = f"{_TYPES[scalar[1]]}_flops"
+            totals[key] = (totals.get(key) or 0) + count * (2 if scalar[2] == "fma" else 1)
+    # The same operations are counted by their types, and again by their instructions.
+    families = [_sum_of_widest(counts, rf"ops_path_tensor_{family}_\w+") for family in ("src", "op")]
+    totals["tensor_flops"] = max((total for total in families if total is not None), default=None)
+    totals["tensor_instructions"] = _sum_of_widest(counts, r"inst_executed_pipe_tensor\w*")
+    # A share of the tensor pipe's cycles counts nothing, but shows that the scalar counters missed some work.
+    activity = (value for name, value in metrics.items() if "pipe_tensor" in name and ".peak_" not in name)
+    totals["uses_tensor_cores"] = float(any(activity))
+    return {key: total for key, total in totals.items() if total is not None}

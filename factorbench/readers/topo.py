@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from factorbench.errors import BadInput
-from factorbench.readers import prefixes
+from factorbench.readers import text
 from factorbench.readers.reading import Reading
 
 _BUS_ID = r"[0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.\d"
@@ -59,7 +59,7 @@ def _may_hold_rows(block: str) -> bool:
 def _matrices(path: Path) -> Iterator[_Matrix]:
     """Yield each matrix when it begins. Those of weights, hops and peer access stay without rows."""
     open_matrices: dict[str, _Matrix] = {}
-    for line in prefixes.table_lines(path, _START, _HINTS, _may_hold_rows):
+    for line in text.table_lines(path, _START, _HINTS, _may_hold_rows):
         own = line.text.replace("|", " ")
         words = own.split()
         if len(words) > 1 and all(map(_GPU.fullmatch, words[:2])):

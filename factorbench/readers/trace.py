@@ -3,15 +3,22 @@
 import bisect
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from factorbench.errors import BadInput
-from factorbench.readers.reading import Reading, Rows
-from factorbench.readers.trace_events import Trace
+from factorbench.readers import json_text, text
+from factorbench.readers.reading import LARGEST_JSON_BYTES, Reading, Rows
 from factorbench.timeline import Busy, Kernel, is_communication
 
+_START_OF_JSON = re.compile(r'(?:[\]}]\s*,\s*)?(?:\{\s*)?"\w+"\s*:')
+_START_OF_EVENTS = re.compile(r'"traceEvents"\s*:\s*\[')
+_BETWEEN_EVENTS = re.compile(r"[\s,]*")
+_NEXT_EVENT = re.compile(r'\}\s*,\s*(?=\{(?:[^{}]|\{[^{}]*\}){0,2000}?"(?:ph|cat)"\s*:)')
+_END_OF_EVENTS = re.compile(r'\}[\s,]*(?=\]\s*(?:\}\s*(?:\n|$)|,\s*"))')
+_CHUNK_CHARACTERS = 1 << 16
 Spans = list[tuple[float, float]]
 """The start and the duration of each kernel, in microseconds."""
 _Stream = tuple[str, str]
@@ -19,6 +26,79 @@ _Stream = tuple[str, str]
 
 _NCCL = re.compile(r"(void )?(nccl|rccl)")
 _ANNOTATION = re.compile(r"(?:\w*ccl\w?|ucc|mpi|symm_mem)::?\w")
+
+
+def _chunks(pieces: Iterable[str]) -> Iterator[str]:
+    """Cut and join text into pieces of a handy size. Reporting a parser's error takes time in proportion to it."""
+    pending = ""
+    for piece in pieces:
+        pending += piece
+        if len(pending) >= _CHUNK_CHARACTERS:
+            yield from (pending[at : at + _CHUNK_CHARACTERS] for at in range(0, len(pending), _CHUNK_CHARACTERS))
+            pending = ""
+    yield pending
+
+
+class _Trace:
+    """A trace that may be surrounded by a job's log. Its events can be read once."""
+
+    def __init__(self, path: Path) -> None:
+        self._chunks = _chunks(text.output_of_first_source(path, '"traceEvents"', _START_OF_JSON))
+        self.header = ""
+        """The text before the list of events and, once they have been read, some of the text after it."""
+        self._text, self._position = "", 0
+        self.malformed_events = self.malformed_kernels = 0
+        for chunk in self._chunks:
+            earlier = self.header[-LARGEST_JSON_BYTES:]
+            self.header = earlier + chunk
+            if start := _START_OF_EVENTS.search(self.header, max(0, len(earlier) - _CHUNK_CHARACTERS)):
+                self.header, self._text = self.header[: start.start()], self.header[start.end() :]
+                break
+
+    def _read_more(self) -> bool:
+        """At least double the text that is still to be parsed. Return False at the end of the file."""
+        pieces = [self._text[self._position :]]
+        length = unparsed = len(pieces[0])
+        if unparsed > LARGEST_JSON_BYTES:
+            raise BadInput(f"an event is larger than {LARGEST_JSON_BYTES >> 20} MiB, which is the limit")
+        for chunk in self._chunks:
+            pieces.append(chunk)
+            if (length := length + len(chunk)) > min(2 * unparsed, LARGEST_JSON_BYTES):
+                break
+        self._text, self._position = "".join(pieces), 0
+        return length > unparsed
+
+    def _skip_to(self, end: re.Match[str]) -> None:
+        self.malformed_events += 1
+        self.malformed_kernels += bool(re.search(r'"cat"\s*:\s*"[kK]ernel"', self._text[self._position : end.end()]))
+        self._position = end.end()
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """Yield each event. One that is not valid JSON is counted and skipped."""
+        while True:
+            between = _BETWEEN_EVENTS.match(self._text, self._position)
+            self._position = between.end() if between else self._position
+            if self._text.startswith("]", self._position):
+                self.header += self._text[self._position :] + next(self._chunks, "")
+                return
+            try:
+                event, self._position = json_text.value_at(self._text, self._position)
+            except json_text.TooDeep as error:
+                raise BadInput(str(error)) from None
+            except ValueError:
+                # Either the text ends inside this event, or the event is malformed and another follows it.
+                if end := _NEXT_EVENT.search(self._text, self._position):
+                    self._skip_to(end)
+                elif self._read_more():
+                    continue
+                elif end := _END_OF_EVENTS.search(self._text, self._position):
+                    # The malformed event is the last of the list.
+                    self._skip_to(end)
+                else:
+                    raise BadInput("the trace is truncated before its list of events ends; export it again") from None
+            else:
+                if isinstance(event, dict):
+                    yield event
 
 
 @dataclass
@@ -30,7 +110,7 @@ class _Timeline:
     process_names: dict[str, str] = field(default_factory=dict)
 
 
-def _timeline(trace: Trace) -> _Timeline:
+def _timeline(trace: _Trace) -> _Timeline:
     timeline, thread_names, origin = _Timeline(), {}, None
     uncategorized: dict[_Stream, list[Kernel]] = {}
     for event in trace.events():
@@ -99,7 +179,7 @@ def _device_row(device: str, kernels: list[Kernel]) -> dict[str, Any]:
 
 
 def read(path: Path) -> Reading:
-    trace = Trace(path)
+    trace = _Trace(path)
     timeline = _timeline(trace)
     by_device: dict[str, list[Kernel]] = {}
     for stream, kernels in timeline.kernels.items():

@@ -13,7 +13,7 @@ import openpyxl
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from factorbench.errors import BadInput
-from factorbench.readers.limits import LARGEST_SHEET_AREA, LARGEST_TABLE_BYTES, MAX_WORKBOOK_CELLS
+from factorbench.readers.reading import LARGEST_SHEET_AREA, LARGEST_TABLE_BYTES, MAX_WORKBOOK_CELLS
 
 Sheet = dict[int, dict[int, str]]
 """The text of each cell that has any, by its row and then its column. Both count from 1."""

@@ -13,7 +13,7 @@ import factorbench
 from factorbench.conductor.blocks import conduct
 from factorbench.conductor.preparing import preflight, resume
 from factorbench.design import parse, plan, resolving
-from factorbench.hardware import selection
+from factorbench.hardware import topology
 from factorbench.hardware.host import this_host
 from factorbench.store.reader import Run, attempts_of
 from factorbench.store.records import Trial
@@ -50,7 +50,7 @@ class Tester:
     def __init__(self, platform: str, folder: Path) -> None:
         self.platform, self.folder, self.host = platform, folder, this_host()
         self.on_gpu = platform == "cuda"
-        self.gpus = selection.visible(self.host.inventory.gpus, os.environ) if self.on_gpu else []
+        self.gpus = topology.visible(self.host.inventory.gpus, os.environ) if self.on_gpu else []
         self.gpu_bytes = min((gpu.memory_bytes or 0 for gpu in self.gpus), default=0)
         self.notes: list[str] = []
         """What the check measured, and the parts of it that could not run."""

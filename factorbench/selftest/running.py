@@ -19,7 +19,7 @@ from factorbench.conductor.launching import failure, processes, scratch
 from factorbench.conductor.measuring.group import now
 from factorbench.conductor.preparing import device_locks, preflight, resume
 from factorbench.errors import BadInput, RunFailed
-from factorbench.hardware import memory, selection
+from factorbench.hardware import topology, usage
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
 from factorbench.selftest import checks
@@ -36,7 +36,7 @@ _PACKAGES = re.compile(r"torch\w*|triton|tensorflow|keras|jax(lib)?|nvidia-(nccl
 def gpus_to_test(host: Host, platform: str | None) -> list[Gpu]:
     if platform != "cpu" and host.inventory.fault:
         raise RunFailed(f"the NVIDIA driver does not answer ({host.inventory.fault}); fix it, or pass --platform cpu")
-    gpus = [] if platform == "cpu" else list(selection.visible(host.inventory.gpus, os.environ))
+    gpus = [] if platform == "cpu" else list(topology.visible(host.inventory.gpus, os.environ))
     if platform == "cuda" and not gpus:
         raise BadInput("--platform cuda: no GPU is visible")
     return gpus
@@ -119,7 +119,7 @@ def run(
     """Run checks until the `deadline`, on the monotonic clock. `show` is given the name of each that has ended."""
     platform, queue, running = archive.summary.setup.platform, list(left), list[_Running]()
     processors, say = [processor for core in host.cores for processor in core], progress.now_and_then()
-    room = [len(host.cores) // (_CORES_ON_GPUS if gpus else 1), memory.available_bytes() // _HOST_BYTES]
+    room = [len(host.cores) // (_CORES_ON_GPUS if gpus else 1), usage.available_bytes() // _HOST_BYTES]
     at_once = max(1, min(*room, *((gpu.memory_bytes or 0) // _GPU_BYTES for gpu in gpus)))
     archive.write()
     with contextlib.ExitStack() as stack:

@@ -12,7 +12,7 @@ import factorbench
 from factorbench import analysis
 from factorbench.analysis.analyses import controls, costs
 from factorbench.analysis.comparing import comparison
-from factorbench.analysis.comparing.diff_inputs import Side
+from factorbench.analysis.comparing.comparison import Side
 from factorbench.analysis.estimating import intervals
 from factorbench.analysis.predicting import steps
 from factorbench.readers import mlperf

@@ -5,9 +5,9 @@ import os
 import pytest
 from scipy import stats
 
-from factorbench.analysis.comparing import comparison, diff_inputs
+from factorbench.analysis.comparing import comparison
 from factorbench.design import parse
-from factorbench.hardware import checkup, snapshot
+from factorbench.hardware import snapshot
 from factorbench.hardware.host import this_host
 from tests import support
 from tests.support import BRIEF, command
@@ -46,7 +46,7 @@ def snap(stub_nvml, tmp_path, monkeypatch):
 
 
 def compared(a, b):
-    return comparison.compare(diff_inputs.Side("a", "host", a, {}), diff_inputs.Side("b", "host", b, {}))
+    return comparison.compare(comparison.Side("a", "host", a, {}), comparison.Side("b", "host", b, {}))
 
 
 @pytest.mark.parametrize(
@@ -74,8 +74,8 @@ def compared(a, b):
 )
 def test_one_planted_fault_is_found_by_doctor_and_named_alone_by_diff(snap, fault, fact, aspect, factor):
     healthy, faulty = snap("a"), snap("b", **fault)
-    assert checkup.concerns(healthy) == []
-    assert {each["fact"].replace("gpu1", "gpu0") for each in checkup.concerns(faulty)} == {fact}
+    assert snapshot.concerns(healthy) == []
+    assert {each["fact"].replace("gpu1", "gpu0") for each in snapshot.concerns(faulty)} == {fact}
     found = compared(healthy, faulty)
     assert ({each["aspect"] for each in found.differences}, found.confounded) == ({aspect}, False)
     assert (found.design and next(iter(parse.parse(found.design, "suspects.yaml").forms["cuda"].factors))) == factor
@@ -105,7 +105,7 @@ def test_probes_say_which_part_is_slow_by_welchs_interval(tmp_path):
 
 @pytest.mark.framework
 def test_doctor_probes_this_host_and_saves_what_diff_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr("factorbench.conductor.preparing.probing.LAUNCHES", 2)
+    monkeypatch.setattr("factorbench.conductor.preparing.preflight.LAUNCHES", 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("NCCL_SECRET", "hunter2")
     assert "cpu all-reduce" in command("doctor", "--probe", "--out", tmp_path / "here.json").out

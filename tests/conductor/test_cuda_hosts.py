@@ -13,12 +13,11 @@ import psutil
 import pytest
 
 from factorbench.analysis import main_effects
-from factorbench.conductor.cluster import slurm, submission
+from factorbench.conductor.cluster import jobs, slurm
 from factorbench.conductor.launching import failure
 from factorbench.design import factors, parse
 from factorbench.design.factors.base import TrialReadings
 from factorbench.errors import RunFailed
-from factorbench.hardware import memory
 from factorbench.hardware.gpus import inventory
 from factorbench.hardware.host import this_host
 from factorbench.protocol import Failed, Observed
@@ -145,7 +144,7 @@ def test_bf16_is_skipped_where_autocast_would_run_an_lstm_in_fp16(workload):
 def test_any_fp16_work_contradicts_bf16_and_an_lstm_counts_with_its_gates():
     import torch
 
-    from factorbench.worker.torch_backend.dtype_recorder import DtypeRecorder
+    from factorbench.worker.torch_backend.counting import DtypeRecorder
 
     assert status("precision", "bf16", rank={"multiply_adds": {"bfloat16": 9, "float16": 1}}) == "contradicted"
     lstm = torch.nn.LSTM(16, 32)
@@ -250,7 +249,7 @@ def test_a_kernel_is_first_called_in_its_first_step_and_not_when_it_is_built():
 )
 def test_only_an_option_that_asks_for_gpus_replaces_the_request_for_them(own, asks):
     design = parse.parse(PAIR, "study.yaml").forms["cuda"]
-    assert ("--gpus-per-node=2" in submission.resources(design, own)) == asks
+    assert ("--gpus-per-node=2" in jobs.resources(design, own)) == asks
 
 
 @pytest.mark.parametrize("finished", [True, False])
@@ -261,13 +260,13 @@ def test_a_job_that_outlived_a_kill_for_memory_has_not_failed(monkeypatch, tmp_p
         return "7" if program == "sbatch" else "JobState=OUT_OF_MEMORY ExitCode=0:125"
 
     monkeypatch.setattr(slurm, "call", call)
-    monkeypatch.setattr(submission.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(jobs.signal, "signal", lambda *_: None)
     design = parse.parse(PAIR, "study.yaml").forms["cuda"]
     if finished:
-        assert submission.submit(design, [], [], tmp_path) == 0
+        assert jobs._submit_and_follow(design, [], [], tmp_path) == 0
     else:
         with pytest.raises(RunFailed, match="OUT_OF_MEMORY"):
-            submission.submit(design, [], [], tmp_path)
+            jobs._submit_and_follow(design, [], [], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -279,13 +278,13 @@ def test_a_job_that_outlived_a_kill_for_memory_has_not_failed(monkeypatch, tmp_p
 )
 def test_room_is_judged_from_the_jobs_memory(monkeypatch, tmp_path, membership, folder, limit, usage, cache):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**12))
-    assert memory.available_bytes(tmp_path) == 10**12
+    assert usage.available_bytes(tmp_path) == 10**12
     files = {limit: "1000", usage: "700", "memory.stat": f"{cache} 200\nanon 500\n", f"step/{limit}": "max"}
     files = {f"sys/fs/cgroup/{folder}/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory.available_bytes(tmp_path) == 500
+    assert usage.available_bytes(tmp_path) == 500
 
 
 @pytest.mark.usefixtures("stub_nvml")

@@ -76,11 +76,11 @@ def test_a_metric_that_refuses_a_diverged_models_output_gives_nan_and_any_other_
 
 
 def test_the_time_out_applies_to_one_wait_and_not_to_their_sum(scripted, tmp_path, monkeypatch):
-    def send_turn(arm, turn, real_send_turn=Arm.send_turn):
+    def send(arm, request, real_send=Arm.send):
         clock.skipped_seconds += 100
-        real_send_turn(arm, turn)
+        real_send(arm, request)
 
-    monkeypatch.setattr(Arm, "send_turn", send_turn)
+    monkeypatch.setattr(Arm, "send", send)
     design = "workloads: ncf\ntimeout: 500\ntiming: {rounds: 45, steps: 1, warm_up_seconds: 0}\n" + CPU
     with arm_clock.installed() as clock:
         done = run(design, tmp_path, scripted)

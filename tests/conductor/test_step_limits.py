@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import factorbench
 from factorbench.analysis import findings, roofline_plot
 from factorbench.analysis.presenting import words
-from factorbench.conductor.measuring.warm_up import WarmUp
+from factorbench.conductor.measuring.pacing import WarmUp
 from factorbench.conductor.preparing import batch_search
 from factorbench.design.model import DEFAULT_TIMING
 from factorbench.errors import BadInput

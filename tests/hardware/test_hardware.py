@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from factorbench.errors import BadInput
-from factorbench.hardware import cores, selection, topology
+from factorbench.hardware import cores, topology
 from factorbench.hardware.gpus import inventory, sensors
 from factorbench.readers import topo
 from tests.support import gpu
@@ -49,7 +49,7 @@ def test_a_small_topology_is_read(tmp_path):
 
 def test_four_gpus_of_a_dgx1_are_a_fully_linked_quad_even_beside_a_busy_one(shared):
     links = real_topology(shared, "dgx1_v100_hybrid_cube_mesh_mlx5").links
-    chosen = [each.index for each in selection.choose([gpu(n, busy=n == 1) for n in range(8)], links, 4)]
+    chosen = [each.index for each in topology.choose([gpu(n, busy=n == 1) for n in range(8)], links, 4)]
     assert 1 not in chosen
     assert all(map(topology.nvlinks, topology.between(chosen, links)))
     assert topology.between(chosen[:2], links) == ("NV2",)
@@ -57,18 +57,18 @@ def test_four_gpus_of_a_dgx1_are_a_fully_linked_quad_even_beside_a_busy_one(shar
 
 def test_a_bridged_pair_is_preferred_to_the_first_two_visible(shared):
     links = real_topology(shared, "a40x8_nvlink_bridge_pairs_abbreviated").links
-    allowed = selection.visible([gpu(n) for n in range(8)], {"CUDA_VISIBLE_DEVICES": "1,2,4,5"})
-    assert [each.index for each in selection.choose(allowed, links, 2)] == [4, 5]
+    allowed = topology.visible([gpu(n) for n in range(8)], {"CUDA_VISIBLE_DEVICES": "1,2,4,5"})
+    assert [each.index for each in topology.choose(allowed, links, 2)] == [4, 5]
 
 
 def test_unlike_gpus_are_never_mixed():
     gpus = [gpu(0, name="T400"), gpu(1), gpu(2), gpu(3, mig=True)]
-    assert [each.index for each in selection.choose(gpus, {}, 4)] == [1, 2]
+    assert [each.index for each in topology.choose(gpus, {}, 4)] == [1, 2]
 
 
 @pytest.mark.parametrize(("setting", "indices"), [("", []), ("2, 0", [2, 0]), ("1,-1,2", [1]), ("GPU-3a", [3])])
 def test_cuda_visible_devices_is_honoured(setting, indices):
-    found = selection.visible([gpu(n) for n in range(4)], {"CUDA_VISIBLE_DEVICES": setting})
+    found = topology.visible([gpu(n) for n in range(4)], {"CUDA_VISIBLE_DEVICES": setting})
     assert [each.index for each in found] == indices
 
 
@@ -77,7 +77,7 @@ def test_cuda_visible_devices_is_honoured(setting, indices):
 )
 def test_a_gpu_that_cannot_be_identified_is_an_error(setting, cause):
     with pytest.raises(BadInput, match=cause):
-        selection.visible([gpu(0, name="T400"), gpu(1)], {"CUDA_VISIBLE_DEVICES": setting})
+        topology.visible([gpu(0, name="T400"), gpu(1)], {"CUDA_VISIBLE_DEVICES": setting})
 
 
 @pytest.mark.parametrize(

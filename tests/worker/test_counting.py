@@ -6,8 +6,7 @@ from torch import nn
 
 from factorbench.worker.in_torch import script_evidence
 from factorbench.worker.in_torch.devices import Devices, Recording
-from factorbench.worker.torch_backend.counting import Counting
-from factorbench.worker.torch_backend.dtype_recorder import DtypeRecorder
+from factorbench.worker.torch_backend.counting import Counting, DtypeRecorder
 from tests.in_torch import built
 
 pytestmark = pytest.mark.framework

@@ -13,9 +13,8 @@ from factorbench.conductor.measuring.meter import TurnReadings
 from factorbench.conductor.measuring.trial import FinishedTurn
 from factorbench.design.model import DEFAULT_TIMING
 from factorbench.protocol import Rested, Turn, TurnDone
-from factorbench.worker.feeding import Feeder
 from factorbench.worker.loop import _InputWaits
-from factorbench.worker.stepper import Stepper
+from factorbench.worker.stepper import Feeder, Stepper
 from tests import support
 from tests.support import DOUBLES, ROOT, run
 from tests.worker.turns import take_turn

@@ -20,7 +20,7 @@ from factorbench.conductor.launching.launcher import Launcher, Workloads
 from factorbench.conductor.launching.node_slot import LocalSlot, SlotRequest
 from factorbench.conductor.launching.protections import Views
 from factorbench.errors import BadInput, RunFailed
-from factorbench.hardware import selection
+from factorbench.hardware import topology
 from factorbench.hardware.host import this_host
 from factorbench.protocol import SOCKET_NAME, Job
 
@@ -45,7 +45,7 @@ class Agent:
         inventory = self._host.inventory
         return {
             "host": {name: getattr(self._host, name) for name in _OF_A_NODE},
-            "gpus": selection.visible(inventory.gpus, os.environ),
+            "gpus": topology.visible(inventory.gpus, os.environ),
             "links": list(inventory.links.items()),
             "driver": inventory.driver,
             "fault": inventory.fault,

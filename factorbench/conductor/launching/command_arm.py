@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from factorbench.conductor import waiting
-from factorbench.conductor.launching import command_output, failure, programs
+from factorbench.conductor.launching import command_output, failure
 from factorbench.conductor.launching.arm import EXIT_SECONDS, WAKE_SECONDS, Arm, Arrived
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.design import factors
@@ -83,7 +83,7 @@ class CommandArm(Arm):
         return str(self.worktree.folder) if self.worktree else self._command.folder
 
     def program(self) -> Program | None:
-        return programs.read(self._logs / _EVENTS_FILE, self._folder()) if self._is_watched else None
+        return command_output.program(self._logs / _EVENTS_FILE, self._folder()) if self._is_watched else None
 
     def _output(self, node: int) -> Path:
         return self._logs / (f"output.node{node}.log" if node else "output.log")

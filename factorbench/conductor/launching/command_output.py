@@ -1,18 +1,27 @@
-"""Reads the measure of a command that has run to its end."""
+"""Reads what a command left behind: its measure, and the commit, interpreter and packages that it ran."""
 
+import ast
+import contextlib
 import math
+import os
 import re
+from importlib import metadata
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from factorbench import git
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.design.model import Command
 from factorbench.protocol import TRUNCATION_MARK
 from factorbench.readers import mllog
 from factorbench.store.evidence import output_lines
+from factorbench.store.readings import Program
 
 LIMIT_BYTES = 32 << 20
 """The maximum size of a command's log. A longer output is truncated in the middle."""
 LOST_EVENTS_NOTICE = "[factorbench could not keep all of the MLLOG run events from the part that it dropped]"
+_STAGES = ("python", "torch", "unsupported", "step")
+"""The events that show how far a process got, with the furthest last."""
 
 
 def measured(command: Command, wall_seconds: float, output: Path) -> tuple[str, float]:
@@ -56,3 +65,55 @@ def _between_events(output: Path) -> float:
     if starts[-1].seconds > stops[0].seconds or stops[-1].seconds <= starts[0].seconds:
         raise ArmFailed("its output holds several runs, or one that stops before it starts")
     return stops[-1].seconds - starts[0].seconds
+
+
+class _Event(NamedTuple):
+    """One line that `sitecustomize` wrote."""
+
+    kind: str
+    detail: str
+    interpreter: str
+    python_version: str
+    script: str
+    search_path: list[str]
+
+
+def program(events_file: Path, folder: str) -> Program:
+    """Read and remove the events of a command that ran in `folder`."""
+    events = []
+    for line in events_file.read_text("ascii", "replace").splitlines() if events_file.exists() else ():
+        # A process that was killed may have left half a line.
+        with contextlib.suppress(SyntaxError, TypeError, ValueError):
+            events.append(_Event(*ast.literal_eval(line)))
+    events_file.unlink(missing_ok=True)
+    if not (stages := [event for event in events if event.kind in _STAGES]):
+        return Program(commit=git.describe(folder))
+    main = max(stages, key=lambda event: _STAGES.index(event.kind))
+    is_own_script = (
+        main.script
+        and "site-packages" not in main.script
+        and os.path.dirname(main.interpreter) != os.path.dirname(main.script)
+    )
+    reached: Any = main.kind
+    return Program(
+        reached=reached,
+        unsupported=main.detail or None,
+        commit=git.describe(os.path.dirname(main.script) if is_own_script else folder),
+        interpreter=main.interpreter,
+        versions={"python": main.python_version, **_packages(main.search_path)},
+        ran_revision=any(event.kind == "from_revision" for event in events),
+        checkouts_script=next((event.detail for event in events if event.kind == "checkouts_script"), None),
+        modules_from_elsewhere=tuple(sorted({event.detail for event in events if event.kind == "from_elsewhere"})),
+    )
+
+
+def _packages(search_path: list[str]) -> dict[str, str]:
+    """Return each package's version. Of two copies, the one that comes first on the path counts."""
+    versions: dict[str, str] = {}
+    for distribution in metadata.distributions(path=[entry for entry in search_path if os.path.isabs(entry)]):
+        # Parsing each package's whole description would take a second in a large environment.
+        header = (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "").partition("\n\n")[0]
+        fields = dict(re.findall(r"^(Name|Version): *(\S+)", header, re.MULTILINE))
+        if len(fields) == 2:
+            versions.setdefault(re.sub(r"[-_.]+", "-", fields["Name"]).lower(), fields["Version"])
+    return dict(sorted(versions.items()))

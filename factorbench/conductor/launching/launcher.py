@@ -14,7 +14,7 @@ from pathlib import Path
 from factorbench import frameworks
 from factorbench.conductor import waiting
 from factorbench.conductor.launching.processes import Process, command, spawn
-from factorbench.hardware import cores, memory
+from factorbench.hardware import cores, usage
 from factorbench.protocol import READ_AFTER_IMPORT, Job
 
 _MAX_PARENTS_AT_ONCE, _BYTES_PER_PARENT = 4, 4 << 30
@@ -129,7 +129,7 @@ class Launcher:
         return self._parents.get(key)
 
     def _start_parents(self, job: Job, environment: Mapping[str, str], waiting: list[_Parent]) -> None:
-        room = memory.available_bytes() // _BYTES_PER_PARENT
+        room = usage.available_bytes() // _BYTES_PER_PARENT
         count = max(1, min(_MAX_PARENTS_AT_ONCE, self._blocks_left, len(cores.allowed()), room))
         interpreter, names = self._interpreters[job.framework], self._names.get(job.framework, ())
         waiting += [_Parent(interpreter, environment, job, names) for _ in range(count)]

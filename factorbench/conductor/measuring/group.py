@@ -20,7 +20,7 @@ from factorbench.conductor.measuring.trial import LiveTrial
 from factorbench.conductor.preparing import own_files
 from factorbench.design.factors.base import EVIDENCE_RULES, Cell
 from factorbench.design.plan import Entry, Group, Plan
-from factorbench.hardware import memory
+from factorbench.hardware import usage
 from factorbench.protocol import Rested
 from factorbench.store import folder
 from factorbench.store.records import GroupMeasurements, Software, SoloCause, Trial
@@ -184,7 +184,7 @@ class _LiveArms:
         largest_arm_bytes = 0
         for number, trial in enumerate(self._trials, 1):
             self._show(f"warming up {number} of {len(self._trials)}")
-            available = memory.available_bytes()
+            available = usage.available_bytes()
             if available < 1.1 * largest_arm_bytes:
                 raise _ArmsDoNotFit(
                     f"{available / 1e9:.1f} GB of host memory were left, and an arm took {largest_arm_bytes / 1e9:.1f}"
@@ -196,7 +196,7 @@ class _LiveArms:
                     trial.warm_up(self._timing)
                     if len(self._trials) > 1 and (at_work := _pause(trial).at_work):
                         raise _reads_ahead(at_work)
-            largest_arm_bytes = max(largest_arm_bytes, available - memory.available_bytes())
+            largest_arm_bytes = max(largest_arm_bytes, available - usage.available_bytes())
 
     def _start_together(self) -> None:
         """Start the arms together if all may. Otherwise each starts alone, since it may be timed from its start."""
@@ -206,7 +206,7 @@ class _LiveArms:
             return
         busy = [trial.record.cell for trial in self._trials if not trial.is_idle_until_asked]
         are_known = all(cell in context.may_start_together for cell in busy)
-        if are_known and processes * _PROCESS_BYTES < memory.available_bytes() / 2:
+        if are_known and processes * _PROCESS_BYTES < usage.available_bytes() / 2:
             self._start(self._trials)
             if busy and len(self._live()) < len(records):
                 raise _MustStartApart

@@ -17,8 +17,8 @@ from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.launching.worktrees import Worktree
 from factorbench.conductor.measuring import script_steps
 from factorbench.conductor.measuring.meter import Meter, TurnReadings
+from factorbench.conductor.measuring.pacing import WarmUp
 from factorbench.conductor.measuring.private_files import FileRules
-from factorbench.conductor.measuring.warm_up import WarmUp
 from factorbench.design.model import UNNAMED_UNIT, Timing
 from factorbench.protocol import (
     Evaluate,

@@ -1,4 +1,4 @@
-"""Checks before the first block that each framework can compute on the chosen devices, and records its versions."""
+"""Runs short jobs outside any trial: to check each framework, and to measure the roofs and the rates of a host."""
 
 import dataclasses
 import hashlib
@@ -13,10 +13,13 @@ import factorbench
 from factorbench import git
 from factorbench.conductor import progress
 from factorbench.conductor.launching import environment, failure, processes, scratch
+from factorbench.conductor.preparing import device_locks
 from factorbench.design.plan import Plan
 from factorbench.errors import RunFailed
 from factorbench.frameworks import TORCH
-from factorbench.protocol import PROBE_MARK
+from factorbench.hardware import topology
+from factorbench.hardware.host import Host
+from factorbench.protocol import LOOPBACK, PROBE_MARK
 from factorbench.store.records import Roofs, Software
 
 _PACKAGE = Path(factorbench.__file__).parent
@@ -24,6 +27,7 @@ _MEASURING = ("conductor", "design", "hardware", "links", "protection", "worker"
 _MAX_REASON_LENGTH = 400
 _PROBE_SECONDS = 600
 """The time limit for a probe. A first import from a cluster's shared disk can take minutes."""
+PROBE_LAUNCHES = 4
 
 
 def check(plan: Plan, inherited: Mapping[str, str]) -> Software:
@@ -133,3 +137,26 @@ def own_commit() -> str | None:
         return commit
     except (OSError, metadata.PackageNotFoundError):
         return None
+
+
+def probe_host(host: Host, inherited: Mapping[str, str]) -> dict[str, list[float]]:
+    """Return each measured rate in each launch, by the name of the measurement."""
+    if TORCH.name not in host.interpreters:
+        raise RunFailed("--probe needs torch; `make setup` or the package's [torch] extra adds it")
+    gpus = topology.visible(host.inventory.gpus, inherited)
+    variables = {"GLOO_SOCKET_IFNAME": LOOPBACK, **inherited}
+    variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+    rates: dict[str, list[float]] = {}
+    with device_locks.lock_devices(gpus, (processor for core in host.cores for processor in core)):
+        for _ in range(PROBE_LAUNCHES):
+            answer, tail = ask(
+                host.interpreters[TORCH.name],
+                "torch_backend.host_probes",
+                [f"gpu{gpu.index}" for gpu in gpus],
+                variables,
+            )
+            if answer is None:
+                raise RunFailed(f"the probe failed:\n{tail}")
+            for part, rate in answer.items():
+                rates.setdefault(part, []).append(rate)
+    return rates

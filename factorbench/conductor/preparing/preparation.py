@@ -1,4 +1,4 @@
-"""Runs short launches before the first block, to find `batch: auto` and the steps that no CUDA graph can capture."""
+"""Runs short launches before the first block, to find `batch: auto`, real links' curves and what no graph captures."""
 
 import dataclasses
 import functools
@@ -13,16 +13,21 @@ import pandas as pd
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring.group import Context
-from factorbench.conductor.preparing import batch_search, link_curves
+from factorbench.conductor.preparing import batch_search
 from factorbench.conductor.progress import say, warn
-from factorbench.design.factors import levels_for_backend
+from factorbench.design.factors import emulation, levels_for_backend
+from factorbench.design.factors.base import Cell
 from factorbench.design.factors.compiler import CUDA_GRAPHS
+from factorbench.design.model import Workload
 from factorbench.design.plan import Entry, Group, Plan
 from factorbench.errors import RunFailed
+from factorbench.links.curve import Link
+from factorbench.protocol import EMULATED
 from factorbench.store import limited_by, writer
-from factorbench.store.records import GroupMeasurements, Preparation, RunRecord, TelemetryRow
+from factorbench.store.records import GroupMeasurements, Preparation, RunRecord, TelemetryRow, Trial
 
 _BRIEF_SECONDS = 1.0
+_KEPT_FACTORS = ("interconnect", "devices", "placement")
 
 
 def prepare(context: Context, record: RunRecord, path: Path, pool: NodePool, save: Callable[[RunRecord], None]) -> Plan:
@@ -58,10 +63,10 @@ def prepare(context: Context, record: RunRecord, path: Path, pool: NodePool, sav
             # At the workload's own batch, the check may have run out of memory before it reached the capture.
             check_capture(label)
 
-    while cell := link_curves.next_to_measure(prepared()):
+    while cell := _next_curve_to_measure(prepared()):
         say(f"Measuring the all-reduce curve of {cell.levels['interconnect']} on {cell.devices} devices.")
         (trial,) = launch([Entry(cell)], profile=True).trials
-        findings.links.append(link_curves.from_trial(trial, context.plan))
+        findings.links.append(_curve_of(trial, context.plan))
         save_findings()
     for workload in plan.design.workloads:
         label = workload.label
@@ -130,3 +135,30 @@ def _launch_briefly(
         return measuring.measure(group, 1, logs, alone, pool)
     finally:
         shutil.rmtree(logs)
+
+
+def _next_curve_to_measure(plan: Plan) -> Cell | None:
+    """Return the all-reduce that gives a curve which the plan still lacks, or None if it lacks none."""
+    cells = [entry.cell for entry in plan.entries if entry.role == "main"]
+    lacking = {
+        (emulation.real_level(cell.levels["interconnect"]), cell.devices)
+        for cell in cells
+        if cell.link and cell.link.is_free
+    }
+    real = next((cell for cell in cells if (cell.levels["interconnect"], cell.devices) in lacking), None)
+    if real is None:
+        return None
+    workload, size = Workload(name="allreduce"), "full" if real.platform == "cuda" else "small"
+    values = workload.spec.batch[size]
+    levels = {name: level for name, level in real.levels.items() if name in _KEPT_FACTORS or name.startswith("env.")}
+    levels |= {"precision": "fp32", "compiler": "none", "size": size, "batch": str(values)}
+    return dataclasses.replace(real, definition=workload, levels=levels, batch=values)
+
+
+def _curve_of(trial: Trial, plan: Plan) -> Link:
+    level = trial.cell.levels["interconnect"]
+    if trial.fault or not trial.all_reduce_curve:
+        raise RunFailed(f"the curve of {level} cannot be measured, so it cannot be emulated: its trial {trial.fault}")
+    sizes, seconds = zip(*trial.all_reduce_curve, strict=True)
+    without_curve = plan.design.links[EMULATED + emulation.LIKE + level]
+    return dataclasses.replace(without_curve, devices=trial.cell.devices, message_bytes=sizes, message_seconds=seconds)

@@ -8,10 +8,9 @@ import tensorflow as tf
 
 from factorbench.protocol import Job, TurnDone
 from factorbench.store.readings import GpusTraced, Observed
-from factorbench.worker.feeding import Batch, Feeder
 from factorbench.worker.loop import Steps
-from factorbench.worker.stepper import Stepper, quality_of
-from factorbench.worker.tensorflow_backend import read_back, tracing
+from factorbench.worker.stepper import Batch, Feeder, Stepper, quality_of
+from factorbench.worker.tensorflow_backend import read_back
 from factorbench.workloads.contract import Training
 
 
@@ -130,7 +129,7 @@ class Trainer(Stepper):
         return quality_of(self._training.evaluate, predict)
 
     def trace_gpus(self, steps: int) -> Steps[GpusTraced]:
-        return tracing.trace_gpus(steps, self.synchronize, self._job.scratch)
+        return read_back.trace_gpus(steps, self.synchronize, self._job.scratch)
 
     def observe(self) -> Observed:
         parameters = sum(

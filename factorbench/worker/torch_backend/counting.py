@@ -1,19 +1,19 @@
-"""Counts a step's FLOPs and operand bytes, including the operations for which torch's own counter gives zero."""
+"""Counts the work of a step: its multiply-adds by dtype, and its FLOPs and bytes, where torch's counter gives zero."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from factorbench.store.readings import Work
 from factorbench.worker.in_torch import arithmetic
-from factorbench.worker.torch_backend.dtype_recorder import WRAPPER_TENSORS
 
 Arguments = Mapping[str, Any]
 _HEAVY_SHARE = 0.01
@@ -48,6 +48,8 @@ _CLASSES = {
     "embedding": "embedding|index|gather|scatter",
     "copies": "copy|clone|cat$|fill|zero|empty|contiguous",
 }
+WRAPPER_TENSORS = ("DTensor", "Float8TrainingTensor", "Float8Tensor")
+"""The subclasses that dispatch an operation again on the plain tensors inside them, if a mode lets it pass."""
 
 
 def class_of(name: str) -> str:
@@ -141,3 +143,33 @@ class Counting(TorchDispatchMode):
     def work(self, class_seconds: dict[str, float]) -> Work:
         heavy = [name for name, moved in self._unknown.most_common() if moved >= _HEAVY_SHARE * self._operand_bytes]
         return Work(self._flops, self._other_flops, self._operand_bytes, heavy, class_seconds)
+
+
+class DtypeRecorder(TorchDispatchMode):
+    """Records the operand dtypes of matmuls and convolutions, after autocast has converted them.
+
+    It acts as a dispatch mode in eager steps. Under `torch.compile`, which a mode would switch off, it is a graph pass.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.multiply_adds: Counter[str] = Counter()
+        self.compiled_graphs = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(tensor_type.__name__ in WRAPPER_TENSORS for tensor_type in types):
+            return NotImplemented
+        self._note(func, args)
+        return func(*args, **(kwargs or {}))
+
+    def read_graph(self, graph: torch.fx.Graph) -> None:
+        """Record a graph. Inductor calls this with each forward or backward graph that it goes on to compile."""
+        self.compiled_graphs += 1
+        for node in graph.nodes:
+            self._note(node.target, torch.fx.node.map_arg(node.args, lambda operand: operand.meta.get("val")))
+
+    def _note(self, operation: Any, operands: Sequence[Any]) -> None:
+        if (name := getattr(operation, "__name__", "").split(".")[0]) in arithmetic.PRODUCTS:
+            work, dtype = arithmetic.multiply_adds(name, operands), operands[arithmetic.PRODUCTS[name]].dtype
+            # Turning a symbolic size into a number would make the compiler specialise on it.
+            self.multiply_adds[str(dtype).removeprefix("torch.")] += int(work) if has_static_value(work) else 1

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from factorbench.protocol import Job, TurnDone
 from factorbench.store.readings import GpusTraced
-from factorbench.worker.feeding import Feeder
 from factorbench.worker.loop import Steps
-from factorbench.worker.stepper import Stepper
+from factorbench.worker.stepper import Feeder, Stepper
 from factorbench.worker.torch_backend.peers import Peers
 
 

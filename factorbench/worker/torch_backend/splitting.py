@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from factorbench.protocol import Job
 from factorbench.store.readings import Observed
-from factorbench.worker.feeding import Batch
+from factorbench.worker.stepper import Batch
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.worker.torch_backend.trainer import Trainer
 from factorbench.workloads.contract import Parallel, Training

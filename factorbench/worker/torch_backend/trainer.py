@@ -14,12 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 from factorbench.protocol import Job, Profiled, TurnDone
 from factorbench.store.readings import Observed, Work
-from factorbench.worker.feeding import Batch, Feeder
 from factorbench.worker.in_torch import factors
 from factorbench.worker.in_torch.arithmetic import rounds_to_tf32
-from factorbench.worker.stepper import quality_of
+from factorbench.worker.stepper import Batch, Feeder, quality_of
 from factorbench.worker.torch_backend import profiling
-from factorbench.worker.torch_backend.dtype_recorder import DtypeRecorder
+from factorbench.worker.torch_backend.counting import DtypeRecorder
 from factorbench.worker.torch_backend.on_device import OnDevice
 from factorbench.worker.torch_backend.peers import Peers
 from factorbench.workloads.contract import Training

@@ -1,4 +1,4 @@
-"""Completes a design's workloads with what depends on its levels: their files, commits and rules of evidence."""
+"""Parses the parts of a design that refer to its levels: `exclude`, and a command's files, commits and evidence."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from factorbench.errors import unknown
 
 _MUST_PRINT = {"prints": True, "never_prints": False}
 _EXAMPLE = "such as {attention: flash, prints: 'using flash attention'}"
+_EXCLUSION_EXAMPLE = "such as {precision: fp16, compiler: inductor}"
 
 
 def completed(design: Design, node: Node, level_nodes: Mapping[str, Node], command_factors: Collection[str]) -> Design:
@@ -88,3 +89,39 @@ def _with_commits(workload: Workload, levels: tuple[str, ...], node: Node) -> Wo
             "unreleased_sha256": untracked(workload.unreleased_sha256),
         }
     )
+
+
+def exclusions(
+    node: Node, design: Design, command_factors: Collection[str], is_inherited: bool
+) -> tuple[dict[str, tuple[str, ...]], ...]:
+    """Return the rules. One that names what the design lacks is an error, or is dropped if it `is_inherited`."""
+    rules = []
+    for item in node.items("exclude"):
+        if not isinstance(item.value, dict) or not item.value:
+            raise item.error(f"exclude: expected factors with their levels, {_EXCLUSION_EXAMPLE}")
+        rule = {
+            name: _excluded_levels(name, levels, design, command_factors, is_inherited)
+            for name, levels in item.entries("exclude").items()
+        }
+        if all(rule.values()):
+            rules.append(rule)
+    return tuple(rules)
+
+
+def _excluded_levels(
+    name: str, node: Node, design: Design, command_factors: Collection[str], is_inherited: bool
+) -> tuple[str, ...]:
+    known = design.levels(name)
+    if not known and name == "workload":
+        known = tuple(workload.label for workload in design.workloads)
+        levels = [item.read(name, str) for item in node.items(name)]
+    elif known:
+        factor = factors.Own(name) if name in command_factors else factors.named(name)
+        levels = [item.read(name, factor.parse) or EMPTY_LEVEL for item in node.items(name)]
+    elif is_inherited:
+        return ()
+    else:
+        raise node.error(f"exclude: {unknown('factor', name, [*design.factors, 'workload'])}")
+    if not is_inherited and (stray := [level for level in levels if level not in known]):
+        raise node.error(f"exclude: {unknown(f'level of {name}', stray[0], known)}")
+    return tuple(level for level in levels if level in known)
