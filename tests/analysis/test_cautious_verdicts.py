@@ -270,7 +270,7 @@ def test_a_schedule_is_never_longer_than_longest_first(count, widths):
 
 def test_doctor_gives_a_rate_its_interval_on_the_log_scale(monkeypatch):
     monkeypatch.setattr(
-        "factorbench.conductor.preparing.preflight.probe", lambda *_: {"copy": [1.0, 1.0, 100.0, 100.0]}
+        "factorbench.conductor.preparing.preflight.probe_host", lambda *_: {"copy": [1.0, 1.0, 100.0, 100.0]}
     )
     (probe,) = command("doctor", "--probe", "--json").json["probes"]
     # t(0.975, 3) = 3.182446, and the logs' standard error is ln(10)/√3.

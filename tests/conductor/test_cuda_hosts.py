@@ -278,13 +278,13 @@ def test_a_job_that_outlived_a_kill_for_memory_has_not_failed(monkeypatch, tmp_p
 )
 def test_room_is_judged_from_the_jobs_memory(monkeypatch, tmp_path, membership, folder, limit, usage, cache):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**12))
-    assert usage.available_bytes(tmp_path) == 10**12
+    assert available_bytes(tmp_path) == 10**12
     files = {limit: "1000", usage: "700", "memory.stat": f"{cache} 200\nanon 500\n", f"step/{limit}": "max"}
     files = {f"sys/fs/cgroup/{folder}/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert usage.available_bytes(tmp_path) == 500
+    assert available_bytes(tmp_path) == 500
 
 
 @pytest.mark.usefixtures("stub_nvml")
