@@ -19,7 +19,7 @@ def test_the_tutorial_goes_from_a_script_to_a_release_that_verifies(tmp_path):
     page = (ROOT / "docs/tutorial.md").read_text()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for name, text in re.findall(r"```yaml\n# (\S+)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / name).write_text(text.replace("{seconds: 2,", "{seconds: 1,"))
+        (tmp_path / name).write_text(text.replace("timing: {", "timing: {rounds: 2, warm_up_seconds: 0, "))
     commands = [line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = {}
