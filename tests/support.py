@@ -67,8 +67,11 @@ def run(design, out, interpreter=None, script=None, **options):
     check = preflight.check
 
     def check_once(made, environment):
-        # Checking a real framework costs its import, and gives the same answer each time.
-        key = object() if interpreter else (made.design.platform, *made.frameworks)
+        # Each check starts an interpreter, and gives the same answer unless a test scripts another.
+        if any(name.startswith("SCRIPTED_") for name in environment):
+            return check(made, environment)
+        devices = frozenset((len(entry.cell.gpus), entry.cell.nodes) for entry in made.entries)
+        key = (interpreter, made.design.platform, devices, *made.frameworks)
         if key not in _CHECKED:
             _CHECKED[key] = check(made, environment)
         return _CHECKED[key]
