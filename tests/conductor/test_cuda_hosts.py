@@ -20,6 +20,7 @@ from factorbench.design.factors.base import TrialReadings
 from factorbench.errors import RunFailed
 from factorbench.hardware.gpus import inventory
 from factorbench.hardware.host import this_host
+from factorbench.hardware.usage import available_bytes
 from factorbench.protocol import Failed, Observed
 from factorbench.store.writer import JOB_STATUS
 from scripts import install

@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import pandas as pd
-
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring.group import Context
@@ -23,7 +21,7 @@ from factorbench.design.plan import Entry, Group, Plan
 from factorbench.errors import RunFailed
 from factorbench.links.curve import Link
 from factorbench.protocol import EMULATED
-from factorbench.store import limited_by, writer
+from factorbench.store import writer
 from factorbench.store.records import GroupMeasurements, Preparation, RunRecord, TelemetryRow, Trial
 
 _BRIEF_SECONDS = 1.0
@@ -101,6 +99,11 @@ def _with_busy_shares(measured: GroupMeasurements) -> list[batch_search.Tried]:
     Transfers count as work. Otherwise the search would grow the batch until it hid the slow link that is being
     measured.
     """
+    # Most runs search for no batch, and their first trial starts sooner without pandas.
+    import pandas as pd
+
+    from factorbench.store import limited_by
+
     columns = [field.name for field in dataclasses.fields(TelemetryRow)]
     readings = pd.DataFrame(map(dataclasses.astuple, measured.telemetry), columns=columns)
     finished = [trial for trial in measured.trials if trial.status == "finished"]
