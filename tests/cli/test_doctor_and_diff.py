@@ -105,7 +105,7 @@ def test_probes_say_which_part_is_slow_by_welchs_interval(tmp_path):
 
 @pytest.mark.framework
 def test_doctor_probes_this_host_and_saves_what_diff_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr("factorbench.conductor.preparing.preflight.LAUNCHES", 2)
+    monkeypatch.setattr("factorbench.conductor.preparing.preflight.PROBE_LAUNCHES", 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("NCCL_SECRET", "hunter2")
     assert "cpu all-reduce" in command("doctor", "--probe", "--out", tmp_path / "here.json").out

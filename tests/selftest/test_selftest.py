@@ -22,7 +22,7 @@ from tests.support import command
 
 TOKEN = "hf_" + "aB3dE6gH9" * 3 + "kL2mN5p"
 FAULTS = {
-    "precision-torch": ("worker/torch_backend/trainer.py", "if dtype is None else", "if True else"),
+    "precision-torch": ("worker/in_torch/factors/precision.py", "if dtype is None else", "if True else"),
     "protection-mirror": ("worker/supervisor.py", "        if view:", "        if False:"),
     "emulated-curve": ("worker/torch_backend/stand_in/on_cpu.py", "= self._link.seconds(", "= 3 * self._link.seconds("),
 }

@@ -172,7 +172,7 @@ def test_a_replayed_step_takes_each_new_batch_and_learning_rate(graph_trainer):
     for stepper in (trainer(training()), graph_trainer(training())):
         for _ in range(9):
             stepper.step()
-        losses.append(stepper.tally().losses)
+        losses.append(stepper.take_counts().losses)
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
     assert len(set(losses[0])) == 9
 
