@@ -135,7 +135,8 @@ class TurnDone:
     lead_in_losses: list[float] = field(default_factory=list)
     interrupted_steps: list[int] = field(default_factory=list)
     """The indices of the steps that held a validation or a checkpoint, which only the hook reports."""
-    core: int | None = None
+    cores: list[int | None] = field(default_factory=list)
+    """The core on which the rank ended the turn. It is a list, so that the ranks' results can be joined."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 import factorbench
 from factorbench import analysis
+from tests.support import ROOT
 
 PACKAGE = Path(factorbench.__file__).parent
 FRAMEWORKS = {"torch", "torchvision", "tensorflow", "keras", "jax", "jaxlib", "flax", "optax"}
@@ -91,3 +93,25 @@ def test_scoring_a_submission_loads_no_numerical_library(shared):
 def test_every_public_name_exists_and_says_what_it_does():
     for module in (factorbench, analysis):
         assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+ADAPTERS_AND_PARSERS = re.compile(
+    r"worker/|conductor/launching/|design/(parse|model|scripts|own_file|comparison)|frameworks|.*verify_format_1"
+)
+ASKS_THE_KIND = re.compile(
+    r"(workload|definition)\.(command|file)\b(?!,)|\.is_own\b|\.is_hooked\b|cell\.framework\.backend|is (not )?COMMAND"
+    r"|in [\w.]*design\.commands\b(?!\.)|list\([\w.]*design\.commands|isinstance\(.*CommandArm"
+)
+
+
+def test_few_lines_outside_the_adapters_and_the_parsers_ask_what_kind_of_program_this_is():
+    sources = dict.fromkeys((ROOT / "factorbench").rglob("*.py"), ROOT / "factorbench")
+    sources |= dict.fromkeys((ROOT / "analysis").rglob("*.py"), ROOT)
+    asking = [
+        f"{path.name}: {line.strip()}"
+        for path, top in sources.items()
+        if not ADAPTERS_AND_PARSERS.match(path.relative_to(top).as_posix())
+        for line in path.read_text().splitlines()
+        if ASKS_THE_KIND.search(line)
+    ]
+    assert 0 < len(asking) < 15, "\n".join(asking)

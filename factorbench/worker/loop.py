@@ -117,7 +117,7 @@ class Clock:
         if turn.watch_pause and program.may_read_ahead:
             self.background.begin_pause(done.seconds)
         return dataclasses.replace(
-            done, lead_in_seconds=lead_in_seconds, lead_in_losses=lead_in.losses, at_work=at_work, core=core
+            done, lead_in_seconds=lead_in_seconds, lead_in_losses=lead_in.losses, at_work=at_work, cores=[core]
         )
 
     def _time(self, steps: int, turn: Turn) -> Steps[TurnDone]:

@@ -10,7 +10,7 @@ import pytest
 
 from factorbench.conductor.measuring import stretch
 from factorbench.conductor.measuring.meter import TurnReadings
-from factorbench.conductor.measuring.trial import FinishedTurn
+from factorbench.conductor.measuring.turns import FinishedTurn
 from factorbench.design.model import DEFAULT_TIMING
 from factorbench.protocol import Rested, Turn, TurnDone
 from factorbench.worker.loop import _InputWaits
@@ -92,7 +92,7 @@ class Simulated:
             self.now += waits[-1] + self.compute
         steps = [wait + self.compute for wait in waits]
         done = TurnDone(sum(steps), 0, turn.steps, steps, [], 0, 0, None, 0, 0 if self.in_body else sum(waits))
-        return FinishedTurn(turn, started, [done], TurnReadings([], None))
+        return FinishedTurn(turn, started, done, TurnReadings([], None))
 
     def rest(self, seconds, after_seconds):
         self.paused_at.append(self.now)
@@ -108,10 +108,10 @@ class Simulated:
 def test_a_stretch_finds_the_slower_of_reading_and_computing_after_a_long_start_up(read, workers, depth, in_body):
     trial = Simulated(0.01, read, workers, depth, in_body, head_start=60)
     stretch.time_with_queue(trial, DEFAULT_TIMING["cpu"], keep_trying=True)
-    measured = sum(taken.seconds for taken in trial.kept) / sum(taken.turn.steps for taken in trial.kept)
+    measured = sum(taken.done.seconds for taken in trial.kept) / sum(taken.turn.steps for taken in trial.kept)
     assert measured == pytest.approx(max(0.01, read), rel=0.05)
     for earlier, later in itertools.pairwise(trial.kept):
-        assert later.started == pytest.approx(earlier.started + earlier.seconds)
+        assert later.started == pytest.approx(earlier.started + earlier.done.seconds)
 
 
 def test_slow_turns_now_and_then_neither_prolong_a_stretch_nor_are_picked_out():

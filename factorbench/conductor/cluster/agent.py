@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from factorbench.conductor.cluster import wire
 from factorbench.conductor.launching import scratch
 from factorbench.conductor.launching.launcher import Launcher, Workloads
-from factorbench.conductor.launching.node_slot import LocalSlot, SlotRequest
+from factorbench.conductor.launching.node_slot import NodeSlot, SlotRequest
 from factorbench.conductor.launching.protections import Views
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import topology
@@ -38,7 +38,7 @@ class Agent:
         self._inherited = {name: value for name, value in os.environ.items() if name not in _SRUN_VARIABLES}
         self._host, self._address = this_host(), ""
         self._launcher, self._views = Launcher({}, {}, 0), Views()
-        self._slots: dict[int, tuple[LocalSlot, contextlib.ExitStack]] = {}
+        self._slots: dict[int, tuple[NodeSlot, contextlib.ExitStack]] = {}
 
     def describe_host(self) -> dict[str, Any]:
         """Describe this host, with only the GPUs that the job may use."""
@@ -81,7 +81,7 @@ class Agent:
             listener.listen(socket.SOMAXCONN)
             wire.serve(listener, lambda rank: wire.relay(rank, _connect(self._conductor, self._secret, number)))
             asked = TypeAdapter(SlotRequest).validate_python(request)
-            slot = LocalSlot(asked, self._launcher, self._views, self._inherited, folder, self._address)
+            slot = NodeSlot(asked, self._launcher, self._views, self._inherited, folder, self._address)
             stack.callback(slot.close)
             self._slots[number] = slot, stack.pop_all()
 

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
 
 from pydantic import TypeAdapter
 
@@ -147,7 +147,7 @@ class AgentPool:
     def slot(self, node: int, request: SlotRequest, control: Path) -> NodeSlot:
         self._control_folders[number := next(self._slot_numbers)] = control
         self._links[node].ask("open_slot", number, request)
-        return _RemoteSlot(self._links[node], number)
+        return cast(NodeSlot, _RemoteSlot(self._links[node], number))
 
     def close(self) -> None:
         for link in self._links:

@@ -162,7 +162,7 @@ class Arm:
         """Return what the arm turned out to run, if that was not known before. Call this once it has stopped."""
         return None
 
-    def wait_for_turn(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> list[TurnDone]:
+    def wait_for_turn(self, turn: Turn, meanwhile: Callable[[], None]) -> list[TurnDone]:
         """Wait for the earliest turn that was sent. The turn's expected duration is added to the time-out."""
         expected_seconds = (turn.steps + turn.lead_in_steps) * self._step_seconds
         done = self._gather(TurnDone, "taking steps", meanwhile, expected_seconds)

@@ -51,47 +51,9 @@ class CommandExit:
     host: str
 
 
-class NodeSlot(Protocol):
-    def address(self) -> str:
-        """Reserve and return a `host:port` on this node that the other nodes can reach."""
+class NodeSlot:
+    """On another node, an agent holds the slot. Its public methods are then called by name, with JSON for arguments."""
 
-    def start_rank(self, job: Job, log: str) -> None: ...
-
-    def start_command(
-        self, arguments: list[str], folder: str, cores: list[int], variables: dict[str, str], steps: bool, log: str
-    ) -> None:
-        """Start a command. With `steps`, it is told where `factorbench.steps` can reach the conductor."""
-
-    def statuses(self) -> list[int | None]:
-        """Return each process's exit status, in starting order. It is negative for a signal, and None while running."""
-
-    def ending(self) -> CommandExit | None: ...
-
-    def kernel_killed(self) -> bool:
-        """Return whether the kernel's OOM killer has ended any process since the arm began."""
-
-    def read(self, gauges: bool) -> tuple[Values, Values]:
-        """Return the counters and the gauges. The GPUs' gauges are slow, so they are read only if `gauges` is true."""
-
-    def must_end(self) -> bool:
-        """Return whether the slot's view of the files does not let the launch go on."""
-
-    def close(self) -> ViewReport | None:
-        """End all of the slot's processes, and once they are gone, throw away what they wrote."""
-
-
-class NodePool(Protocol):
-    """The nodes on which a run's arms run."""
-
-    def begin_block(self, blocks_left: int) -> None: ...
-
-    def slot(self, node: int, request: SlotRequest, control: Path) -> NodeSlot:
-        """Return a slot on this node, whose ranks connect to the socket in the folder `control`."""
-
-    def close(self) -> None: ...
-
-
-class LocalSlot:
     def __init__(
         self,
         request: SlotRequest,
@@ -121,6 +83,7 @@ class LocalSlot:
             self._variables["NCCL_DEBUG_FILE"] = str(folder / "logs" / request.nccl_log)
 
     def address(self) -> str:
+        """Reserve and return a `host:port` on this node that the other nodes can reach."""
         # A port that is bound but not listening can still be bound by a rank, and the kernel assigns it to nobody else.
         self._ports.append(held := socket.socket())
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -145,6 +108,7 @@ class LocalSlot:
     def start_command(
         self, arguments: list[str], folder: str, cores: list[int], variables: dict[str, str], steps: bool, log: str
     ) -> None:
+        """Start a command. With `steps`, it is told where its loop can reach the conductor."""
         search = os.pathsep.join([self._variables.get("PATH", os.defpath), os.path.dirname(sys.executable)])
         all_variables = self._variables | variables | {"PATH": search}
         if steps:
@@ -179,6 +143,7 @@ class LocalSlot:
             return []
 
     def statuses(self) -> list[int | None]:
+        """Return each process's exit status, in starting order. It is negative for a signal, and None while running."""
         return [process.poll() for process in self._processes]
 
     def ending(self) -> CommandExit | None:
@@ -188,9 +153,11 @@ class LocalSlot:
             return None
 
     def kernel_killed(self) -> bool:
+        """Return whether the kernel's OOM killer has ended any process since the arm began."""
         return failure.oom_kills() > self._oom_kills
 
     def read(self, gauges: bool) -> tuple[Values, Values]:
+        """Return the counters and the gauges. The GPUs' gauges are slow, so they are read only if `gauges` is true."""
         pids = self._commands_parent() if self._supervised else [process.pid for process in self._processes]
         cpu_seconds, resident = self._usage.read(pids, self._supervised)
         counted = [("host", "cpu_seconds", cpu_seconds)]
@@ -202,9 +169,11 @@ class LocalSlot:
         return counted, gauged
 
     def must_end(self) -> bool:
+        """Return whether the slot's view of the files does not let the launch go on."""
         return self._view is not None and self._view.must_end()
 
     def close(self) -> ViewReport | None:
+        """End all of the slot's processes, and once they are gone, throw away what they wrote."""
         if self._supervised:
             # Only the supervisor can find all of a command's descendants, so it is continued in case it was stopped.
             for supervisor in self._processes:
@@ -222,6 +191,17 @@ class LocalSlot:
         return view.close() if view else None
 
 
+class NodePool(Protocol):
+    """The nodes on which a run's arms run."""
+
+    def begin_block(self, blocks_left: int) -> None: ...
+
+    def slot(self, node: int, request: SlotRequest, control: Path) -> NodeSlot:
+        """Return a slot on this node, whose ranks connect to the socket in the folder `control`."""
+
+    def close(self) -> None: ...
+
+
 class LocalPool:
     def __init__(self, launcher: Launcher, inherited: Mapping[str, str]) -> None:
         self._launcher, self._views, self._inherited = launcher, Views(), inherited
@@ -230,7 +210,7 @@ class LocalPool:
         self._launcher.begin_block(blocks_left)
 
     def slot(self, node: int, request: SlotRequest, control: Path) -> NodeSlot:
-        return LocalSlot(request, self._launcher, self._views, self._inherited, control)
+        return NodeSlot(request, self._launcher, self._views, self._inherited, control)
 
     def close(self) -> None:
         with self._views:

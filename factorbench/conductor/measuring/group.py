@@ -241,9 +241,9 @@ class _LiveArms:
                 if trial in self._live():
                     with self._guard(trial):
                         taken = trial.take(dataclasses.replace(turn, watch_pause=True, cores=cores), len(self._live()))
-                        cores = [share.core for share in taken.done]
-                        if taken.at_work:
-                            raise _reads_ahead(taken.at_work)
+                        cores = taken.done.cores
+                        if taken.done.at_work:
+                            raise _reads_ahead(taken.done.at_work)
 
     def _time_alone(self, trial: LiveTrial) -> None:
         self._show("timing")

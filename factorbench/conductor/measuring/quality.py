@@ -3,13 +3,12 @@
 import json
 import math
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
 from factorbench.conductor.measuring.trial import FIRST_STEPS, LiveTrial
 from factorbench.design.model import Goal
-from factorbench.protocol import Turn, TurnDone
+from factorbench.protocol import Turn
 from factorbench.store.records import Outcome
 
 
@@ -28,14 +27,15 @@ def train(trial: LiveTrial, goal: Goal, logs: Path) -> None:
             _event(log, "POINT_IN_TIME", "opt_base_learning_rate", record.hyperparameters["learning_rate"])
         _event(log, "INTERVAL_END", "init_stop")
         _event(log, "INTERVAL_START", "run_start")
-        diverged = _has_diverged(trial.first_steps())
+        trial.first_steps()
+        diverged = not all(map(math.isfinite, trial.losses))
         steps, seconds, evaluation_seconds, reached = FIRST_STEPS, 0.0, 0.0, False
         quality: float | None = None
         while not reached and seconds < goal.cap_seconds:
             taken = trial.take(Turn(goal.every_steps - steps % goal.every_steps, to_target=True))
             steps = FIRST_STEPS + record.steps
             seconds = steps * record.seconds / record.steps
-            if diverged := diverged or _has_diverged(taken.done):
+            if diverged := diverged or not all(map(math.isfinite, taken.done.losses)):
                 break
             place = {"step_num": steps, "samples_count": steps * record.cell.batch * record.cell.devices}
             _event(log, "INTERVAL_START", "eval_start", **place)
@@ -60,10 +60,6 @@ def train(trial: LiveTrial, goal: Goal, logs: Path) -> None:
         evaluation_seconds=evaluation_seconds,
         diverged=diverged,
     )
-
-
-def _has_diverged(done: Sequence[TurnDone]) -> bool:
-    return not all(math.isfinite(loss) for share in done for loss in share.losses)
 
 
 def _event(log: TextIO, kind: str, key: str, value: object = None, **metadata: object) -> None:

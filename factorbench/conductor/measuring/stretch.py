@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from factorbench.conductor.measuring import pacing
-from factorbench.conductor.measuring.trial import FinishedTurn, LiveTrial
+from factorbench.conductor.measuring.trial import LiveTrial
+from factorbench.conductor.measuring.turns import FinishedTurn
 from factorbench.design.model import Timing
 from factorbench.protocol import Turn
 
@@ -70,13 +71,13 @@ def _turns_ahead(seconds_of_a_turn: float) -> int:
 
 
 def _seconds(turns: Sequence[FinishedTurn]) -> float:
-    return sum(taken.seconds for taken in turns)
+    return sum(taken.done.seconds for taken in turns)
 
 
 def _stall_seconds(taken: FinishedTurn) -> float:
     """Return how much longer the turn's longest step took than its mean step."""
     # The last step includes the wait for all the work that a GPU still had queued.
-    return max(0, max(taken.step_seconds[:-1] or taken.step_seconds) - taken.mean_step_seconds)
+    return max(0, max(taken.done.step_seconds[:-1] or taken.done.step_seconds) - taken.mean_step_seconds)
 
 
 class _Stretch:
@@ -119,7 +120,7 @@ class _Stretch:
         seconds = _seconds(self._window[first:])
         while first > 0 and not self._is_enough(len(self._window) - first, seconds):
             first -= 1
-            seconds += self._window[first].seconds
+            seconds += self._window[first].done.seconds
         for taken in self._window[first:]:
             self._trial.keep(taken)
         record = self._trial.record
@@ -131,7 +132,7 @@ class _Stretch:
         trial.send(Turn(1))
         trial.send(self._next_turn())
         self._after_pause = trial.receive()
-        self._spent_seconds += self._after_pause.seconds
+        self._spent_seconds += self._after_pause.done.seconds
         self._before_window, self._starved = [], False
         self._set_window([])
         while trial.turns_sent:
@@ -143,8 +144,8 @@ class _Stretch:
             self._latest = trial.receive()
             if seconds and seconds >= self._timing.warm_up_seconds:
                 self._add(self._latest, may_restart=not is_done and self._spent_seconds < self._limit_seconds)
-            seconds += self._latest.seconds
-            self._spent_seconds += self._latest.seconds
+            seconds += self._latest.done.seconds
+            self._spent_seconds += self._latest.done.seconds
         return seconds
 
     def _add(self, taken: FinishedTurn, may_restart: bool) -> None:
@@ -159,7 +160,7 @@ class _Stretch:
         else:
             self._starved = self._starved or (starved and not self._window)
             self._window.append(taken)
-            self._window_seconds += taken.seconds
+            self._window_seconds += taken.done.seconds
             self._stall_seconds = max(self._stall_seconds, _stall_seconds(taken))
 
     def _set_window(self, turns: list[FinishedTurn]) -> None:
@@ -169,11 +170,13 @@ class _Stretch:
     def _waited_for_input(self, taken: FinishedTurn) -> bool:
         after_pause = self._after_pause
         assert after_pause is not None
-        more_waiting = (taken.input_wait_seconds or 0) / taken.turn.steps - (after_pause.input_wait_seconds or 0)
+        more_waiting = (taken.done.input_wait_seconds or 0) / taken.turn.steps - (
+            after_pause.done.input_wait_seconds or 0
+        )
         if more_waiting > _EXTRA_WAIT_SHARE * taken.mean_step_seconds:
             return True
         # A loader that is read inside the loop's body shows only in the time of the whole step.
-        return taken.mean_step_seconds > _SLOWER_STEP_RATIO * after_pause.seconds
+        return taken.mean_step_seconds > _SLOWER_STEP_RATIO * after_pause.done.seconds
 
     def _is_enough(self, turns: int, seconds: float) -> bool:
         if self._timing.rounds:
@@ -196,5 +199,5 @@ class _Stretch:
     @property
     def _limit_seconds(self) -> float:
         if self._timing.rounds:
-            return _LIMIT_MULTIPLE * self._timing.rounds * (self._window[-1].seconds if self._window else math.inf)
+            return _LIMIT_MULTIPLE * self._timing.rounds * (self._window[-1].done.seconds if self._window else math.inf)
         return max(_MIN_LIMIT_SECONDS, _LIMIT_MULTIPLE * self._timing.seconds)

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from factorbench.conductor.launching import failure
@@ -15,10 +15,11 @@ from factorbench.conductor.launching.compile_caches import CompileCache
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.launching.worktrees import Worktree
-from factorbench.conductor.measuring import script_steps
-from factorbench.conductor.measuring.meter import Meter, TurnReadings
+from factorbench.conductor.measuring import turns
+from factorbench.conductor.measuring.meter import Meter
 from factorbench.conductor.measuring.pacing import WarmUp
 from factorbench.conductor.measuring.private_files import FileRules
+from factorbench.conductor.measuring.turns import FinishedTurn
 from factorbench.design.model import UNNAMED_UNIT, Timing
 from factorbench.protocol import (
     Evaluate,
@@ -41,42 +42,6 @@ FIRST_STEPS = 2
 _LONG_STEP_SECONDS = 0.5
 
 
-@dataclasses.dataclass(frozen=True)
-class FinishedTurn:
-    """A turn that every rank has finished. It counts only once it is given to `LiveTrial.keep`."""
-
-    turn: Turn
-    started: float
-    done: Sequence[TurnDone]
-    readings: TurnReadings
-
-    @property
-    def seconds(self) -> float:
-        return _slowest(self.done)
-
-    @property
-    def mean_step_seconds(self) -> float:
-        return self.seconds / self.turn.steps
-
-    @property
-    def step_seconds(self) -> list[float]:
-        return list(map(max, zip(*(share.step_seconds for share in self.done), strict=True)))
-
-    @property
-    def losses(self) -> list[float]:
-        by_step = zip(*(share.losses for share in self.done if share.losses), strict=True)
-        return [sum(losses) / len(losses) for losses in by_step]
-
-    @property
-    def input_wait_seconds(self) -> float | None:
-        waits = (share.input_wait_seconds for share in self.done)
-        return max((seconds for seconds in waits if seconds is not None), default=None)
-
-    @property
-    def at_work(self) -> str | None:
-        return next((share.at_work for share in self.done if share.at_work), None)
-
-
 class LiveTrial:
     def __init__(
         self,
@@ -95,7 +60,7 @@ class LiveTrial:
             self._arm.compile_cache, record.warm_cache = cache.folder, cache.is_warm
         self._files, self._arm.worktree = files, worktree
         self._early_evidence: tuple[Observed, ...] = ()
-        self._losses: list[float] = []
+        self.losses: list[float] = []
         """The loss of every step so far."""
         self._meter = Meter(len(record.cell.gpus), self._arm.slots)
         self._turns = 0
@@ -129,47 +94,42 @@ class LiveTrial:
     def _fault_of_view(self, output: str | None = None) -> str | None:
         """Judge the view of the files, once. `output` is the end of the log of a trial that has failed."""
         reports, self._arm.view_reports = self._arm.view_reports, []
-        turns = [turn for turn in self._measured.turns if turn.trial == self.record.trial]
-        return (
-            self._files.judge(self.record, self._folders[0], reports, turns, output)
-            if self._files and reports
-            else None
-        )
+        if not (self._files and reports):
+            return None
+        rows = [row for row in self._measured.turns if row.trial == self.record.trial]
+        return self._files.judge(self.record, self._folders[0], reports, rows, output)
 
     def wait_ready(self) -> None:
         self.record.setup_seconds = self._arm.wait_ready(self._meter.sample)
         self.record.unit = self._arm.ready[0].unit or self.record.unit
 
-    def first_steps(self) -> list[TurnDone]:
-        done = self._untimed(Turn(FIRST_STEPS, to_target=self.record.cell.definition.goal is not None))
-        self.record.first_steps_seconds = _slowest(done)
-        self._losses = script_steps.all_losses(done)
+    def first_steps(self) -> None:
+        turn = Turn(FIRST_STEPS, to_target=self.record.cell.definition.goal is not None)
+        self._arm.send(turn)
+        self.record.first_steps_seconds = self._result_of(turn)[0].seconds
         if any(rank.may_end for rank in self._arm.ready):
             self._early_evidence = self._observe()
-        return done
-
-    def _untimed(self, turn: Turn) -> list[TurnDone]:
-        self._arm.send(turn)
-        return self._arm.wait_for_turn(turn)
 
     def _observe(self) -> tuple[Observed, ...]:
         return tuple(self._arm.ask(Observe(), Observed, "giving evidence"))
 
-    def _uninterrupted(self, done: list[TurnDone]) -> list[TurnDone]:
-        """Return a turn without the steps in which a script validated or saved a checkpoint."""
-        self._losses += script_steps.all_losses(done)
-        return script_steps.without_interrupted(done)
+    def _result_of(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> tuple[TurnDone, TurnDone]:
+        """Wait for a turn. Return it whole, and without the steps in which a script validated or saved a checkpoint."""
+        ranks = self._arm.wait_for_turn(turn, meanwhile)
+        whole = turns.combined(ranks)
+        self.losses += whole.lead_in_losses + whole.losses
+        return whole, turns.combined(turns.without_interrupted(ranks))
 
     def warm_up(self, timing: Timing) -> None:
         """Take untimed steps for `timing.warm_up_seconds`, and then until the step time has settled."""
         self.first_steps()
         progress = WarmUp(timing)
         while steps := progress.next_steps():
-            done = self._uninterrupted(self._untimed(Turn(steps)))
-            if not (steps := len(done[0].step_seconds)):
-                continue
-            # A skipped step leaves out the optimizer, and so is faster than a real one.
-            progress.add(steps, _slowest(done), any(rank.skipped_steps or rank.compiled_graphs for rank in done))
+            self._arm.send(turn := Turn(steps))
+            _, done = self._result_of(turn)
+            if done.step_seconds:
+                # A skipped step leaves out the optimizer, and so is faster than a real one.
+                progress.add(len(done.step_seconds), done.seconds, bool(done.skipped_steps or done.compiled_graphs))
         self.step_seconds = progress.step_seconds
         self.record.warm_up_seconds, self.record.settled = progress.spent_seconds, progress.settled
 
@@ -203,18 +163,18 @@ class LiveTrial:
 
     def receive(self) -> FinishedTurn:
         turn = self._sent.popleft()
-        whole = self._arm.wait_for_turn(turn, self._meter.sample)
-        done = self._uninterrupted(whole)
-        if left_out := len(whole[0].step_seconds) - len(done[0].step_seconds):
+        whole, done = self._result_of(turn, self._meter.sample)
+        if left_out := len(whole.step_seconds) - len(done.step_seconds):
             self.record.left_out_steps += left_out
-            self.record.left_out_seconds += _slowest(whole) - _slowest(done)
+            self.record.left_out_seconds += whole.seconds - done.seconds
             if left_out == turn.steps:
                 self.send(turn)
                 return self.receive()
             turn = dataclasses.replace(turn, steps=turn.steps - left_out)
         started, self._turn_started = self._turn_started, time.time()
-        lead_in_seconds = max(share.lead_in_seconds for share in done) if turn.lead_in_steps else 0
-        readings = self._meter.end(self.record.trial, self._turns + 1, lead_in_seconds)
+        readings = self._meter.end(
+            self.record.trial, self._turns + 1, done.lead_in_seconds if turn.lead_in_steps else 0
+        )
         self._meter.begin_without_pause()
         return FinishedTurn(turn, started, done, readings)
 
@@ -222,46 +182,43 @@ class LiveTrial:
         """Add a turn to the trial's totals and to its rows."""
         record, measured, done, readings = self.record, self._measured, taken.done, taken.readings
         self._turns += 1
-        if record.unit == UNNAMED_UNIT and all(share.units_are_steps for share in done):
+        if record.unit == UNNAMED_UNIT and done.units_are_steps:
             record.unit = "steps"
         # The ranks take each step together, so it counts once, however many ranks there are.
-        counts_steps = record.unit in ("steps", OPTIMIZER_STEPS) and all(share.units_are_steps for share in done)
+        counts_steps = record.unit in ("steps", OPTIMIZER_STEPS) and done.units_are_steps
         row = TurnRow(
             trial=record.trial,
             turn=self._turns,
             started=round(taken.started, 3),
             steps=taken.turn.steps,
             lead_in_steps=taken.turn.lead_in_steps,
-            seconds=round(taken.seconds, 9),
-            units=taken.turn.steps if counts_steps else _whole_if_possible(sum(share.units for share in done)),
+            seconds=round(done.seconds, 9),
+            units=taken.turn.steps if counts_steps else _whole_if_possible(done.units),
             nvlink_bytes=readings.nvlink_bytes,
             sm_clock_mhz=readings.mean("sm_clock_mhz"),
             power_watts=readings.mean("power_watts"),
-            input_wait_seconds=taken.input_wait_seconds,
+            input_wait_seconds=done.input_wait_seconds,
         )
         measured.turns.append(row)
         measured.telemetry += [dataclasses.replace(reading, turn=row.turn) for reading in readings.rows]
-        losses = taken.losses
-        for step, (seconds, loss) in enumerate(itertools.zip_longest(taken.step_seconds, losses), record.steps + 1):
-            measured.steps.append(
-                StepRow(record.trial, row.turn, step, round(seconds, 7), loss and float(f"{loss:.7g}"))
-            )
+        by_step = itertools.zip_longest(done.step_seconds, done.losses)
+        measured.steps += [
+            StepRow(record.trial, row.turn, step, round(seconds, 7), loss and float(f"{loss:.7g}"))
+            for step, (seconds, loss) in enumerate(by_step, record.steps + 1)
+        ]
 
         first = self._turns == 1
         record.seconds += row.seconds
         record.units = _whole_if_possible(record.units + row.units)
         record.steps += row.steps
         # Loss scaling also skips each step of a model that has diverged, which says nothing about its precision.
-        diverged_steps = sum(not math.isfinite(loss) for loss in losses)
-        record.skipped_steps += max(0, max(share.skipped_steps for share in done) - diverged_steps)
-        record.late_graphs += max(share.compiled_graphs for share in done)
-        record.shm_bytes += sum(share.shm_bytes for share in done)
-        for name, count in (counter for share in done for counter in share.counters.items()):
-            record.counters[name] = record.counters.get(name, 0) + count
-        socket_bytes = _total([0 if first else record.socket_bytes, *(share.socket_bytes for share in done)])
-        record.socket_bytes = None if socket_bytes is None else int(socket_bytes)
-        record.nvlink_bytes = _total([0 if first else record.nvlink_bytes, row.nvlink_bytes])
-        record.input_wait_seconds = _total([0 if first else record.input_wait_seconds, row.input_wait_seconds])
+        record.skipped_steps += max(0, done.skipped_steps - sum(not math.isfinite(loss) for loss in done.losses))
+        record.late_graphs += done.compiled_graphs
+        record.shm_bytes += done.shm_bytes
+        record.counters |= {name: record.counters.get(name, 0) + count for name, count in done.counters.items()}
+        record.socket_bytes = turns.total([0 if first else record.socket_bytes, done.socket_bytes])
+        record.nvlink_bytes = turns.total([0 if first else record.nvlink_bytes, row.nvlink_bytes])
+        record.input_wait_seconds = turns.total([0 if first else record.input_wait_seconds, row.input_wait_seconds])
 
     def evaluate(self) -> float:
         """Return rank 0's score. Each rank has its own batch-norm statistics, so the others' may differ a little."""
@@ -330,7 +287,7 @@ class LiveTrial:
         if fault := self._fault_of_view():
             raise ArmFailed(fault)
         self.record.program = self._arm.program()
-        self.record.loss_windows = script_steps.loss_windows(self._losses)
+        self.record.loss_windows = turns.loss_windows(self.losses)
         self.record.evidence = evidence.derive(self.record, self.logs)
         self.record.status = "finished"
 
@@ -347,14 +304,5 @@ class LiveTrial:
         self._arm.stop()
 
 
-def _slowest(done: Sequence[TurnDone]) -> float:
-    return max(share.seconds for share in done)
-
-
 def _whole_if_possible(units: float) -> int | float:
     return int(units) if units == int(units) else units
-
-
-def _total(readings: Sequence[float | None]) -> float | None:
-    """Return the sum of the readings, or None if any of them is missing."""
-    return None if None in readings else sum(reading or 0 for reading in readings)
