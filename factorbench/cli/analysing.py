@@ -122,14 +122,14 @@ def effects(
     """Estimate each factor's effect, with its interval and verdict."""
     from factorbench.analysis import findings
     from factorbench.design import values
-    from factorbench.readers import benchmark_json, table
+    from factorbench.readers import benchmark_json, json_text, table
     from factorbench.store import shown
 
     presentation = Presentation.of_options(as_json, markdown, fail_if)
     for source in sources:
         if not source.exists():
             raise BadInput(f"{source}: no such run folder or table")
-        if len(sources) > 1 and not benchmark_json.is_json(source):
+        if len(sources) > 1 and not json_text.is_json(source):
             raise BadInput(f"{source}: only a benchmark's JSON files can be given together; `diff` compares two runs")
     source, names = sources[-1], _split(factors)
     options: Options = {"linear": linear, "order": order, "resolution": resolution}
@@ -144,7 +144,7 @@ def effects(
         options["baselines"] = _baselines(_split(baseline), names)
         result = findings.of_run(shown.open_run(source), price, **options)
     else:
-        if benchmark_json.is_json(source):
+        if json_text.is_json(source):
             results = benchmark_json.read(sources)
             if not names:
                 names, by = [results.factor], by or results.by

@@ -5,16 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pandas as pd
 
 from factorbench import files
 from factorbench.errors import BadInput, unknown
 from factorbench.readers import json_text
-from factorbench.readers.exports import ONE_PROCESS, UNSET
 from factorbench.readers.reading import SECONDS_IN, Rows
-
-if TYPE_CHECKING:
-    import pandas as pd
+from factorbench.readers.table import ONE_PROCESS, UNSET
 
 SECONDS = "seconds"
 _IN_A_ROW = "The benchmarks ran one after another, so the machine's drift is part of each ratio."
@@ -32,9 +31,7 @@ class Results:
     note: str
     warnings: list[str]
 
-    def columns(self, labels: Sequence[str], response: str) -> "pd.DataFrame":
-        import pandas as pd
-
+    def columns(self, labels: Sequence[str], response: str) -> pd.DataFrame:
         frame = pd.DataFrame(self.rows, dtype=object)
         for name in (*labels, response):
             if name not in frame:
@@ -109,14 +106,6 @@ def _tool(document: object) -> tuple[str, _Reader, str] | None:
         case {"benchmarks": [{"name": _}, *_], "context": _}:
             return "Google Benchmark", _google_benchmark, "one repetition"
     return None
-
-
-def is_json(path: Path) -> bool:
-    """Return whether a path is a file that starts as a JSON object does."""
-    if not path.is_file():
-        return False
-    with files.open_text(path) as file:
-        return "".join(file.read(4096).split())[:2] in ('{"', "{}")
 
 
 def _document(path: Path) -> Any:

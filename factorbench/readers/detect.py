@@ -1,7 +1,6 @@
 """Detects which tools' output a file or a folder holds, and calls the reader for each."""
 
 import contextlib
-import itertools
 import os
 import re
 from collections.abc import Callable
@@ -10,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from factorbench.errors import BadInput
 from factorbench.readers import (
-    benchmark_json,
     dawnbench,
     deepbench,
     gpu_samples,
     grid,
+    json_text,
     mlperf,
     nccl_log,
     nccl_tests,
@@ -91,14 +90,6 @@ def _nccl(path: Path) -> Reading:
     )
 
 
-def _ncu(path: Path) -> Reading:
-    if (reading := profiler_csv.read_ncu(path)) is None:
-        lines = text.lines_with(text.blocks(path), ("==ERROR==", "==WARNING=="))
-        messages = " ".join(line.strip() for line in itertools.islice(lines, 3))
-        raise BadInput(f"{path}: Nsight Compute's output holds no kernel as CSV. {messages}".strip())
-    return reading
-
-
 _READERS: dict[str, Callable[[Path], Reading | None]] = {
     "mlperf": lambda path: mlperf.as_reading([mlperf.read_set(path, [path])]),
     "nccl": _nccl,
@@ -107,7 +98,7 @@ _READERS: dict[str, Callable[[Path], Reading | None]] = {
     "dmon": lambda path: gpu_samples.read("dmon", path),
     "query_gpu": lambda path: gpu_samples.read("query_gpu", path),
     "rocm_smi": lambda path: gpu_samples.read("rocm_smi", path),
-    "ncu": _ncu,
+    "ncu": profiler_csv.read_ncu,
     "nvprof": profiler_csv.read_nvprof,
     "profiler_trace": trace.read,
     "deepbench": lambda path: deepbench.read(grid.candidates(path)),
@@ -136,7 +127,7 @@ def read_file(path: Path) -> Reading:
         if kinds:
             reasons = "".join(f"; {_WHY_NO_ROW[kind]}" for kind in kinds if kind in _WHY_NO_ROW)
             raise BadInput(f"{path}: it looks like {' or '.join(kinds)} output, but holds no whole row{reasons}")
-        if benchmark_json.is_json(path):
+        if json_text.is_json(path):
             raise BadInput(f"{path}: JSON that is no profiler trace; for a benchmark's results, use `effects`")
         raise BadInput(f"{path}: of no known kind: {', '.join(_MARKERS)}")
     combined.warnings += errors

@@ -18,6 +18,14 @@ class TooDeep(ValueError):
         super().__init__(f"its JSON is nested more than {DEEPEST_JSON} deep, which is the limit")
 
 
+def is_json(path: Path) -> bool:
+    """Return whether a path is a file that starts as a JSON object does."""
+    if not path.is_file():
+        return False
+    with files.open_text(path) as file:
+        return "".join(file.read(4096).split())[:2] in ('{"', "{}")
+
+
 def read_bytes(path: Path, decompress: bool = False) -> bytes:
     """Return a JSON file's bytes, or raise `BadInput` if the file is past the size limit."""
     with files.open_bytes(path) if decompress else path.open("rb") as file:

@@ -1,16 +1,18 @@
-"""Reads MLPerf Training's logs, result sets and results trees, and scores them by each round's rule."""
+"""Reads MLPerf Training's logs, systems and results trees, and scores them by each round's rule."""
 
+import ast
+import contextlib
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from factorbench import files
 from factorbench.errors import BadInput
-from factorbench.readers import json_text, mllog, mlperf_system, text
-from factorbench.readers.mlperf_system import SystemDescription
+from factorbench.readers import json_text, mllog, text
 from factorbench.readers.reading import Reading
 
 _KEYS = ("run_start", "run_stop", "global_batch_size", "submission_benchmark", "run_clear_caches")
@@ -19,6 +21,17 @@ _CONVERGED_RUNS_SCORED = {"ncf": 50}
 _DROPPED_AT_EACH_END = {"unet3d": 4}
 _USUAL_T_QUANTILES = {2: 4.302652729749462, 7: 2.364624251592784, 17: 2.1098155778333156, 31: 2.039513446396408}
 """SciPy's values, by degrees of freedom, for the sets that MLPerf asks for: 3 or 5, 10, 20 and 40 runs."""
+SystemDescription = dict[str, str | None]
+"""The text under each key of a system file. It is None where the file has the key but states nothing."""
+_UNSTATED = ("", "n/a", "na", "-", "-1", "tbd")
+_CURRENT_KEYS = {
+    "num_nodes": "number_of_nodes",
+    "num_accelerators": "accelerators_per_node",
+    "accelerator": "accelerator_model_name",
+    "cpu": "host_processor_model_name",
+    "interconnect": "host_networking",
+    "os": "operating_system",
+}
 
 
 @dataclass(frozen=True)
@@ -128,10 +141,10 @@ def _mean_watts(path: Path) -> float:
     raise BadInput(f"{path}: no usable power readings")
 
 
-def read_set(path: Path, files: Sequence[Path]) -> ResultSet:
+def read_set(path: Path, log_files: Sequence[Path]) -> ResultSet:
     """Read the logs of one result set. A log that cannot be read is noted, and does not stop the others."""
     result_set = ResultSet(path)
-    for file in sorted(files, key=lambda log_file: [int(digits) for digits in re.findall(r"\d+", log_file.name)]):
+    for file in sorted(log_files, key=lambda log_file: [int(digits) for digits in re.findall(r"\d+", log_file.name)]):
         try:
             log = read_log(file)
         except BadInput as error:
@@ -145,7 +158,7 @@ def read_set(path: Path, files: Sequence[Path]) -> ResultSet:
             result_set.faults.append(str(error))
         result_set.logs.append(log)
     try:
-        result_set.system = mlperf_system.read(system_folder(path))
+        result_set.system = _read_system(system_folder(path))
     except BadInput as error:
         result_set.faults.append(str(error))
     if (scaling := path / "scaling.json").is_file():
@@ -163,7 +176,7 @@ def read_tree(root: Path) -> list[ResultSet]:
         # A log that was unpacked may lie beside its archive.
         if _LOG_NAME.fullmatch(path.name) and not (path.suffix == ".gz" and path.with_suffix("").exists()):
             folders.setdefault(path.parent, []).append(path)
-    return [read_set(folder, files) for folder, files in folders.items()]
+    return [read_set(folder, log_files) for folder, log_files in folders.items()]
 
 
 def score(results: ResultSet) -> dict[str, Any]:
@@ -254,3 +267,41 @@ def as_reading(sets: Sequence[ResultSet]) -> Reading:
         for log in result_set.logs
     ]
     return Reading(["mlperf"], {}, {"results": list(map(score, usable)), "launches": launches}, faults)
+
+
+def _read_system(folder: Path) -> SystemDescription:
+    """Return the description of the system whose results are in this folder. It is empty if there is none."""
+    places = (folder / "entry.json", folder.parent.parent / "systems" / f"{folder.name}.json")
+    if (path := next(filter(Path.is_file, places), None)) is None:
+        return {}
+    content = files.decode(json_text.read_bytes(path))
+    try:
+        tree = json_text.loads(content, strict=False)
+    except ValueError as error:
+        # In v0.6 a file may be lines of `key: {json}`, with Python literals inside.
+        tree = {}
+        for key, fields in re.findall(r"^(\w+): (\{.*\})\s*$", content, re.MULTILINE):
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                tree[key] = json_text.loads(fields)["value"]
+        if not tree:
+            raise BadInput(f"{path}: not a system description ({error})") from None
+    description = {_CURRENT_KEYS.get(key, key): value for key, value in _flatten("", tree)}
+    if watts := re.search(r"\s*\(?(\d{3,4}) ?W\b\)?", description.get("accelerator_model_name") or ""):
+        description["accelerator_model_name"] = watts.string.replace(watts[0], "")
+    description["accelerator_power_limit"] = f"{watts[1]} W" if watts else None
+    return description
+
+
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, str | None]]:
+    if isinstance(value, str) and value.startswith("{") and len(value) < 20_000:
+        # literal_eval accepts only literals, so nothing in the file is executed.
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            value = ast.literal_eval(value)
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flatten(str(name).strip().casefold().replace(" ", "_"), inner)
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        yield from _flatten(key, value[0])
+    else:
+        stated = " ".join(str("" if value is None else value).split())
+        yield key, None if stated.casefold() in _UNSTATED else stated

@@ -1,6 +1,7 @@
 """Reads Nsight Compute's and nvprof's CSV as kernels with their time, FLOPs and DRAM bytes."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -67,7 +68,7 @@ def _rows(path: Path, start: re.Pattern[str], warnings: list[str]) -> Iterator[t
         warnings.append(f"{truncated_rows} of its rows are truncated or over 128 KiB long, and are left out")
 
 
-def read_ncu(path: Path) -> Reading | None:
+def read_ncu(path: Path) -> Reading:
     """Read the details page, which has a row for each metric, or the raw page, which has a column for each."""
     launches: dict[tuple[_Kernel, str, str], dict[str, tuple[str, str]]] = {}
     units: dict[str, str] = {}
@@ -90,6 +91,10 @@ def read_ncu(path: Path) -> Reading | None:
                 decimal = ","
             if _NEEDED_COUNTERS.search(name):
                 metrics[name] = value, unit
+    if not launches:
+        lines = text.lines_with(text.blocks(path), ("==ERROR==", "==WARNING=="))
+        messages = " ".join(line.strip() for line in itertools.islice(lines, 3))
+        raise BadInput(f"{path}: Nsight Compute's output holds no kernel as CSV. {messages}".strip())
     kernels: dict[_Kernel, dict[str, float]] = {}
     for (kernel, _, _), metrics in launches.items():
         values = {}
@@ -156,10 +161,10 @@ def read_nvprof(path: Path) -> Reading | None:
     for kernel in kernels.values():
         if {"read", "write"} <= kernel.keys():
             kernel["bytes"] = kernel["read"] + kernel["write"]
-    return _reading("nvprof", kernels, warnings)
+    return _reading("nvprof", kernels, warnings) if kernels else None
 
 
-def _reading(kind: str, kernels: Mapping[_Kernel, Mapping[str, float]], warnings: list[str]) -> Reading | None:
+def _reading(kind: str, kernels: Mapping[_Kernel, Mapping[str, float]], warnings: list[str]) -> Reading:
     """Return a table of kernels, each summed over its launches on one GPU, as `analysis.roofline` takes it."""
     gpus = {gpu for _, gpu in kernels}
     rows: Rows = []
@@ -176,8 +181,6 @@ def _reading(kind: str, kernels: Mapping[_Kernel, Mapping[str, float]], warnings
                 **{key: sums.get(key) for key in _SUMMED},
             }
         )
-    if not rows:
-        return None
     totals = {
         key: sum(row[key] for row in rows) if all(row[key] is not None for row in rows) else None for key in _SUMMED
     }

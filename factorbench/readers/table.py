@@ -1,25 +1,79 @@
-"""Reads the named columns from a user's table. The header is the first row that has all of the names."""
+"""Reads the named columns from a user's table. The header is the first row that has all of the names.
+
+In a table that Google Benchmark, MLflow or Weights & Biases exported, the rows that are not times are left out.
+"""
 
 import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from factorbench.errors import BadInput, unknown
-from factorbench.readers import exports, grid, numbers
+from factorbench.readers import grid, numbers
 from factorbench.readers import text as text_files
 from factorbench.readers.grid import Grid, Row
 from factorbench.readers.reading import MAX_NAMES
 
+UNSET = "(unset)"
+ONE_PROCESS = (
+    "its values are repeats inside one process, not independent launches, so the intervals are too narrow and a "
+    "verdict may be false; `factorbench compare` launches each command several times"
+)
+_AGGREGATE = re.compile(r"_(?:mean|median|stddev|cv|min|max|BigO|RMS)$")
+_UNFINISHED = ("failed", "killed", "running", "scheduled", "crashed", "preempted", "preempting", "pending")
 _SUMMARY = re.compile(r"(grand |sub-?)?totals?\b|(sum|summe|gesamt|mean|average|avg|median)\W*$", re.IGNORECASE)
 _MAX_ROWS_ABOVE_HEADER = 200
 _BITS_OR_BYTES = re.compile(r"(?<![a-z])[kmgt]i?b(?:ps|e)?(?![a-z])", re.IGNORECASE)
 _MAX_WARNINGS = 5
+
+
+@dataclass(frozen=True)
+class Export:
+    note: str
+    """Says what a row is."""
+    response: str | None
+    factors: tuple[str, ...] = ()
+    status_column: str | None = None
+    has_unset_options: bool = False
+    """Whether an empty cell means that a run did not set that option."""
+    warning: str | None = None
+
+    def why_left_out(self, row: Mapping[str, str]) -> str | None:
+        """Return why a row is no measurement, or None. Its columns' names are in lower case."""
+        if self.status_column and row.get(self.status_column, "").casefold() in _UNFINISHED:
+            return "a run that did not finish, and left out"
+        if self is _GOOGLE_BENCHMARK and _AGGREGATE.search(row.get("name", "")):
+            return "a mean, median or spread of other rows, and left out"
+        if self is _GOOGLE_BENCHMARK and row.get("error_occurred", "").casefold() == "true":
+            return "a benchmark that failed, and left out"
+        return None
+
+    def unit(self, column: str, row: Mapping[str, str]) -> str:
+        """Return the unit that another of a row's cells gives to this column, if any."""
+        return row.get("time_unit", "") if column.casefold() in ("real_time", "cpu_time") else ""
+
+
+_GOOGLE_BENCHMARK = Export(
+    "Each row is one repetition of Google Benchmark.", "real_time", ("name",), warning=ONE_PROCESS
+)
+_RUNS = "Each row is a run in {}. Nothing shows that the runs shared a machine, or that they differ in no other way."
+
+
+def _export_with(header: Sequence[str]) -> Export | None:
+    """Return the export that has this header, or None for anyone else's table."""
+    names = {name.casefold() for name in header}
+    if {"name", "iterations", "real_time", "cpu_time"} <= names:
+        return _GOOGLE_BENCHMARK
+    if ("run id" in names and names & {"status", "duration"}) or {"run_id", "experiment_id"} <= names:
+        return Export(_RUNS.format("MLflow"), "Duration" if "duration" in names else None, (), "status", True)
+    if "name" in names and ("_wandb" in names or len(names & {"runtime", "state", "created", "sweep", "tags"}) > 1):
+        return Export(_RUNS.format("W&B"), "Runtime" if "runtime" in names else None, (), "state", True)
+    return None
 
 
 @dataclass(frozen=True)
@@ -52,7 +106,7 @@ def read(
     if len(set(columns.values())) < len(wanted):
         raise BadInput(f"{path}: a column is named twice among {', '.join(wanted)}")
 
-    export = exports.recognize(header)
+    export = _export_with(header)
     kept: dict[str, list[str]] = {name: [] for name in wanted}
     names: dict[str, dict[str, str]] = {name: {} for name in labels}
     places, ignored, missing, unset = [], [], [], []
@@ -70,7 +124,7 @@ def read(
                 if cells[name].casefold() not in numbers.MISSING:
                     cells[name] += export.unit(header[columns[name]], named)
             if export.has_unset_options and (empty := [name for name in labels if not cells[name]]):
-                cells |= dict.fromkeys(empty, exports.UNSET)
+                cells |= dict.fromkeys(empty, UNSET)
                 unset.append(place)
         if _is_remark(row, cells, labels, values):
             ignored.append(place)
@@ -103,7 +157,7 @@ def read(
         frame[name] = _normalized(kept[name], mark)
     notices = [_notice(ignored, "a note or a total, and not read"), _notice(missing, "no value, and left out")]
     notices += [_notice(rows, reason) for reason, rows in left_out.items()]
-    notices.append(_notice(unset, f"an empty cell, which is taken for the level {exports.UNSET}"))
+    notices.append(_notice(unset, f"an empty cell, which is taken for the level {UNSET}"))
     notices.append(f"{path}: {export.warning}" if export and export.warning else None)
     for name in labels:
         frame[name], decisions = _merge_letter_case(frame[list(labels)], name, block not in (None, name))
@@ -111,10 +165,10 @@ def read(
     return ParsedTable(frame[wanted], [notice for notice in notices if notice], export.note if export else None)
 
 
-def export_in(path: Path) -> exports.Export | None:
+def export_in(path: Path) -> Export | None:
     """Return the tool that exported a table, if its header shows which."""
     rows = (row for each in grid.candidates(path) for _, row in itertools.islice(each.rows, _MAX_ROWS_ABOVE_HEADER))
-    return next(filter(None, map(exports.recognize, rows)), None)
+    return next(filter(None, map(_export_with, rows)), None)
 
 
 @functools.lru_cache(maxsize=4096)
