@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from factorbench.hardware.topology import UNKNOWN, Gpu, GpuSettings, Inventory
+from factorbench.hardware.topology import UNKNOWN, Gpu, Inventory
 
 T = TypeVar("T")
 
@@ -172,8 +172,12 @@ _COUNTERS: dict[str, _Reading] = {
 class Sensors:
     """Reads one GPU. Each metric's name ends in its unit, and a metric that the GPU cannot report is left out."""
 
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+    def __init__(self, uuid: str) -> None:
+        try:
+            pynvml.nvmlInit()
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        except pynvml.NVMLError:
+            self._handle = None
 
     def gauges(self) -> dict[str, float]:
         """Return the current values, such as clocks and power."""
@@ -183,30 +187,20 @@ class Sensors:
         """Return the totals since the driver loaded, such as energy and the bytes on NVLink."""
         return self._read(_COUNTERS)
 
+    def settings(self) -> dict[str, str | None]:
+        """Return what `doctor` shows of the GPU beyond its inventory, as text."""
+        if self._handle is None:
+            return {}
+        milliwatts = _optional(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(self._handle))
+        links_up = _link_states(self._handle).values()
+        return {
+            "bus_id": _optional(lambda: str(pynvml.nvmlDeviceGetPciInfo(self._handle).busId)),
+            "default_power_limit_watts": f"{milliwatts / 1000:.0f}" if milliwatts else None,
+            "nvlinks_up": f"{sum(links_up)} of {len(links_up)}",
+        }
+
     def _read(self, readings: dict[str, _Reading]) -> dict[str, float]:
+        if self._handle is None:
+            return {}
         values = {name: _optional(partial(read, self._handle)) for name, read in readings.items()}
         return {name: float(value) for name, value in values.items() if value is not None}
-
-
-def _handle_of(uuid: str) -> Any:
-    """Return a GPU's handle, or None if the driver does not give one."""
-    try:
-        pynvml.nvmlInit()
-        return pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    except pynvml.NVMLError:
-        return None
-
-
-def sensors(uuid: str) -> Sensors | None:
-    return None if (handle := _handle_of(uuid)) is None else Sensors(handle)
-
-
-def settings(uuid: str) -> GpuSettings:
-    if (handle := _handle_of(uuid)) is None:
-        return GpuSettings()
-    milliwatts = _optional(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle))
-    return GpuSettings(
-        bus_id=_optional(lambda: str(pynvml.nvmlDeviceGetPciInfo(handle).busId)),
-        default_power_limit_watts=milliwatts / 1000 if milliwatts else None,
-        links_up=list(_link_states(handle).values()),
-    )

@@ -1,10 +1,12 @@
 """Describes the machine, as far as a plan depends on it."""
 
+import functools
 import importlib.util
 import os
 import platform
 import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -15,9 +17,30 @@ import psutil
 
 from factorbench import frameworks
 from factorbench.files import system_text
-from factorbench.hardware import cores, gpus, namespaces
+from factorbench.hardware import cores, gpus
 from factorbench.hardware.cores import Core
 from factorbench.hardware.topology import Inventory
+
+
+def tool(name: str) -> str | None:
+    """Return the path of a program. This also looks in sbin, which holds `ip` and `tc` but is often not on PATH."""
+    return shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"]))
+
+
+@functools.cache
+def why_no_namespaces() -> str | None:
+    """Return why a user without root cannot build a private, rate-limited network here, or None if one can."""
+    if sys.platform != "linux":
+        return "network namespaces need Linux"
+    if missing := [name for name in ("unshare", "nsenter", "ip", "tc") if tool(name) is None]:
+        return f"{', '.join(missing)} not found; install util-linux and iproute2"
+    script = (
+        '"$0" link add name hub type bridge && "$0" link add name one type veth peer name two'
+        ' && "$1" qdisc add dev one root tbf rate 1gbit burst 64kb latency 10ms'
+    )
+    command = [str(tool("unshare")), "-rn", "/bin/sh", "-c", script, str(tool("ip")), str(tool("tc"))]
+    tried = subprocess.run(command, capture_output=True, text=True, check=False)
+    return f"this host forbids private network namespaces ({tried.stderr.strip()})" if tried.returncode else None
 
 
 def _installed_nccl_version() -> tuple[int, ...] | None:
@@ -46,7 +69,7 @@ class Host:
     has_c_compiler: bool = True
     has_python_headers: bool = True
     torch_nccl_version: Callable[[], tuple[int, ...] | None] = _installed_nccl_version
-    why_no_namespaces: Callable[[], str | None] = namespaces.why_unavailable
+    why_no_namespaces: Callable[[], str | None] = why_no_namespaces
     others: tuple["Host", ...] = ()
     """The other nodes of a multi-node run."""
     allocation: str | None = None

@@ -73,16 +73,15 @@ def _gpus(host: Host, root: Path) -> HostFacts:
     if len(indices := [gpu.index for gpu in host.inventory.gpus]) > 1:
         facts["gpu.links"] = topology.describe(topology.between(indices, host.inventory.links))
     for gpu in host.inventory.gpus:
-        settings = gpus.settings(gpu.uuid)
-        default_watts, links_up = settings.default_power_limit_watts, settings.links_up
+        settings = gpus.Sensors(gpu.uuid).settings()
         # NVML's bus ids are upper case with an eight-digit domain; those of sysfs are lower case with four.
-        device = root / "sys/bus/pci/devices" / (settings.bus_id or "unknown").lower()[-12:]
+        device = root / "sys/bus/pci/devices" / (settings.get("bus_id") or "unknown").lower()[-12:]
         near = any(core[0] in gpu.near_cores for core in host.cores)
         gpu_facts = {
             "name": gpu.name,
             "power_limit_watts": gpu.power_limit_watts and f"{gpu.power_limit_watts:.0f}",
-            "default_power_limit_watts": default_watts and f"{default_watts:.0f}",
-            "nvlinks_up": None if links_up is None else f"{sum(links_up)} of {len(links_up)}",
+            "default_power_limit_watts": settings.get("default_power_limit_watts"),
+            "nvlinks_up": settings.get("nvlinks_up"),
             "pcie_width": system_text(device / "current_link_width"),
             "pcie_max_width": system_text(device / "max_link_width"),
             "numa_node": system_text(device / "numa_node"),

@@ -40,16 +40,6 @@ class Inventory:
     """The error from a driver that is installed but did not answer."""
 
 
-@dataclass(frozen=True)
-class GpuSettings:
-    """The settings of a GPU that `doctor` shows beyond its inventory. A value that could not be read is None."""
-
-    bus_id: str | None = None
-    default_power_limit_watts: float | None = None
-    links_up: list[bool] | None = None
-    """For each NVLink that the GPU has, whether it is up."""
-
-
 def nvlinks(link: str) -> int:
     return int(link[2:]) if link.startswith("NV") else 0
 

@@ -11,18 +11,18 @@ import pytest
 from factorbench import analysis
 from factorbench.analysis import findings
 from factorbench.hardware import data_sheets
-from factorbench.hardware.gpus import sensors
+from factorbench.hardware.gpus import Sensors
 from tests import support
 from tests.support import BRIEF, command
 
 
 def test_every_sensor_is_in_the_unit_that_its_name_gives(stub_nvml, monkeypatch):
     monkeypatch.setenv("STUB_REASONS", str(0x4))
-    read = sensors("GPU-stub-0").gauges()
+    read = Sensors("GPU-stub-0").gauges()
     assert (read["pcie_sent_bytes_per_second"], read["pcie_received_bytes_per_second"]) == (2e6, 3e6)
     assert (read["gpu_utilization_percent"], read["device_memory_bytes"], read["throttled"]) == (7, 1 << 28, 1)
     monkeypatch.setenv("STUB_REASONS", str(0x1))
-    assert sensors("GPU-stub-0").gauges()["throttled"] == 0, "an idle GPU is not throttled"
+    assert Sensors("GPU-stub-0").gauges()["throttled"] == 0, "an idle GPU is not throttled"
 
 
 def test_energy_throttling_and_strangers_reach_the_findings(stub_nvml, scripted, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from factorbench.analysis import findings
-from factorbench.hardware import namespaces
+from factorbench.hardware import host
 from tests.support import BRIEF, run
 
 pytestmark = pytest.mark.framework
@@ -72,10 +72,10 @@ def test_tensorflow_trains_on_two_logical_devices_under_xla_and_loss_scaling(tmp
 
 
 def test_a_rate_limit_holds_the_gradients_to_its_rate(tmp_path):
-    programs = [namespaces.tool(name) for name in ("unshare", "nsenter", "ip", "tc")]
+    programs = [host.tool(name) for name in ("unshare", "nsenter", "ip", "tc")]
     if None in programs or subprocess.run([programs[0], "-rn", "true"], check=False).returncode:
         pytest.skip("this host has no private network namespaces")
-    assert namespaces.why_unavailable() is None
+    assert host.why_no_namespaces() is None
     design = "workloads: [{name: allreduce, batch: 1000000}]\nfactors: {interconnect: [shm, socket@200mbit]}\n"
     done = run(design + TINY, tmp_path)
     assert done.trials["evidence.interconnect"].tolist() == ["verified"] * 2

@@ -7,7 +7,7 @@ import pytest
 
 from factorbench.errors import BadInput
 from factorbench.hardware import cores, topology
-from factorbench.hardware.gpus import inventory, sensors
+from factorbench.hardware.gpus import Sensors, inventory
 from factorbench.readers import topo
 from tests.support import gpu
 
@@ -104,14 +104,14 @@ def test_an_absent_driver_is_no_fault_but_a_broken_one_is(stub_nvml, monkeypatch
 
 def test_sensors_convert_nvmls_units_and_read_all_links(stub_nvml):
     Path(os.environ["STUB_TRAFFIC"]).write_text("1800")
-    device = sensors("GPU-stub-1")
+    device = Sensors("GPU-stub-1")
     assert device.gauges().items() >= {"power_watts": 250.5, "sm_clock_mhz": 1410, "memory_clock_mhz": 2619}.items()
     assert device.counters()["nvlink_sent_bytes"] == 1800 * 1024
 
 
 def test_an_unsupported_reading_is_missing_and_never_zero(stub_nvml, monkeypatch):
     monkeypatch.setenv("STUB_MUTE", "1")
-    device = sensors("GPU-stub-0")
+    device = Sensors("GPU-stub-0")
     assert (device.gauges(), device.counters()) == ({}, {})
     assert inventory().gpus[0].memory_bytes is None
 

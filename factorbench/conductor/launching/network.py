@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 from collections.abc import Iterator
 
-from factorbench.hardware.namespaces import tool
+from factorbench.hardware.host import tool
 from factorbench.protocol import LIMITED_LINK
 
 _MTU = 16_000

@@ -109,8 +109,7 @@ class LocalSlot:
         self._view: View | None = None
         self._ports: list[socket.socket] = []
         self._oom_kills, self._usage = failure.oom_kills(), Usage()
-        opened = {name: gpus.sensors(uuid) for name, uuid in request.gpus.items()}
-        self._sensors = {name: sensors for name, sensors in opened.items() if sensors is not None}
+        self._sensors = {name: gpus.Sensors(uuid) for name, uuid in request.gpus.items()}
         if not os.path.isdir(request.logs):
             raise OSError(
                 f"{socket.gethostname()} does not see {request.logs}; the run folder must be on a shared disk"
