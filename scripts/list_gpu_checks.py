@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from factorbench.selftest import checks
+from factorbench.selftest import running
 from factorbench.selftest.archive import Archive, Summary
 from factorbench.selftest.base import CHECKS
 
@@ -45,7 +45,7 @@ def generated(folder: Path) -> dict[Path, str]:
     passed = sorted(name for name, summary in latest.items() if summary.results[name].status == "passed")
     return {
         PAGE: _GENERATED.sub(lambda _: "\n".join(["", *lines, ""]), PAGE.read_text("utf-8")),
-        checks.PASSED_ON_A_GPU: f"# Written by python -m scripts.list_gpu_checks\n{yaml.safe_dump(passed)}",
+        running.PASSED_ON_A_GPU: f"# Written by python -m scripts.list_gpu_checks\n{yaml.safe_dump(passed)}",
     }
 
 

@@ -24,11 +24,11 @@ def selftest(
     """Try every path that this host can run, and leave an archive for a bug report. Exits with 1 if a check fails."""
     from factorbench.conductor.options import RunOptions
     from factorbench.hardware.host import this_host
-    from factorbench.selftest import checks, running
+    from factorbench.selftest import running
     from factorbench.selftest.archive import Result
 
     options = RunOptions.read({"out": out, "deadline": deadline, "platform": platform}, as_flags=True)
-    ends_at, chosen = time.monotonic() + (options.deadline or math.inf), checks.in_order(only or ())
+    ends_at, chosen = time.monotonic() + (options.deadline or math.inf), running.checks_in_order(only or ())
     gpus = running.gpus_to_test(host := this_host(), options.platform)
     archive = running.open_archive(host, gpus, options.out, chosen)
     results, setup = archive.summary.results, archive.summary.setup

@@ -60,8 +60,8 @@ class Archive:
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise BadInput(f"{path}: this is not the archive of a self-test, so choose another --out") from error
 
-    def add(self, name: str, result: Result, log: str) -> Result:
-        """Store a check's result and log, and return the result as it was stored."""
+    def add(self, name: str, result: Result, log: str) -> None:
+        """Store a check's result and log, without secrets and names."""
         redactor, names = Redactor(os.environ), Pseudonyms([])
 
         def cleaned(text: str) -> str:
@@ -74,7 +74,6 @@ class Archive:
         if result.status != "skipped":
             self._logs[f"{name}.log"] = cleaned(log)
         self.write()
-        return self.summary.results[name]
 
     def write(self) -> None:
         partial = self.path.with_name(f".{self.path.name}.partial")

@@ -118,12 +118,11 @@ def trials_of(run: Run) -> list[Trial]:
 def expect_verified(run: Run, *factors: str) -> Run:
     """Expect that every trial finished, and that its evidence proves its level of each of these factors."""
     for trial in trials_of(run):
-        levels = "".join(f", {name}={trial.cell.levels[name]}" for name in run.design.factors)
-        expect(trial.fault is None, f"{trial.cell.workload}{levels} {trial.fault}")
-        for name, evidence in ((name, trial.evidence[name]) for name in factors):
-            expect(
-                evidence.status == "verified", f"{trial.cell.workload}{levels}: {name} is not proven: {evidence.detail}"
-            )
+        cell = trial.cell.workload + "".join(f", {name}={trial.cell.levels[name]}" for name in run.design.factors)
+        expect(trial.fault is None, f"{cell} {trial.fault}")
+        for name in factors:
+            evidence = trial.evidence[name]
+            expect(evidence.status == "verified", f"{cell}: {name} is not proven: {evidence.detail}")
     return run
 
 
@@ -131,11 +130,13 @@ def expect_verified(run: Run, *factors: str) -> Run:
 class Check:
     name: str
     claim: str
-    function: Callable[[Tester], None]
+    function: Callable[..., None]
     runs_alone: bool
     """Whether it judges times or fills the GPU's memory. The others look only for a crash or for wrong evidence."""
     needs_a_gpu: bool
     """Whether it has no equivalent on the CPU."""
+    arguments: tuple[str, ...] = ()
+    """What the function takes after the tester: the check's variant, if it has one."""
 
 
 CHECKS: list[Check] = []
@@ -149,10 +150,6 @@ def check(name: str, *variants: str, alone: bool = False, gpu: bool = False) -> 
         if not variants:
             CHECKS.append(Check(name, claim, function, alone, gpu))
         for variant in variants:
-            CHECKS.append(Check(f"{name}-{variant}", claim.format(variant), _given(function, variant), alone, gpu))
+            CHECKS.append(Check(f"{name}-{variant}", claim.format(variant), function, alone, gpu, (variant,)))
 
     return add
-
-
-def _given(function: Callable[[Tester, str], None], variant: str) -> Callable[[Tester], None]:
-    return lambda tester: function(tester, variant)

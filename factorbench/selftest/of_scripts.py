@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from factorbench import git
 from factorbench.conductor.launching import protections
@@ -93,8 +94,8 @@ def _revision(tester: Tester) -> None:
     expect_verified(run, "revision")
 
 
-def _last_json(folder: Path, *arguments: str, variables: dict[str, str] | None = None) -> object:
-    line, environment = [sys.executable, *arguments], os.environ | (variables or {})
+def _last_json(folder: Path, *arguments: str, variables: dict[str, str]) -> Any:
+    line, environment = [sys.executable, *arguments], os.environ | variables
     done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
     print(done.stderr, file=sys.stderr)
     expect(done.returncode == 0, f"it exited with {done.returncode}: {''.join(done.stderr.strip().splitlines()[-1:])}")
@@ -110,8 +111,6 @@ def _compare(tester: Tester) -> None:
     lines = [f"{python} train.py --passes {passes}" for passes in (1, 2)]
     options = ["--blocks=1", "--json", f"--platform={tester.platform}", f"--protection={_any_protection(folder)}"]
     result = _last_json(folder, "-m", "factorbench", "compare", *lines, *options, variables=gpu)
-    assert isinstance(own, list)
-    assert isinstance(result, dict)
     timed = [cell["step_seconds"] for cell in result["cells"]]
     seen = ", and ".join(
         f"{1000 * ours:.1f} ms for its own {1000 * its:.1f}" for ours, its in zip(timed, own, strict=True)

@@ -21,9 +21,8 @@ def _emulated_curve(tester: Tester) -> None:
     timing = {"rounds": 5, "steps": 4, "warm_up_seconds": 0.5, "lead_in_seconds": 0.1}
     run = expect_verified(tester.run(workloads="allreduce", fixed=fixed, timing=timing))
     asked = run.design.links["emulated@host-slow"].seconds(4 * 16_000_000, 4)
-    tester.notes.append(
-        seen := f"it took {1000 * (took := run.steps.step_seconds.median()):.1f} ms for {1000 * asked:.1f}"
-    )
+    took = run.steps.step_seconds.median()
+    tester.notes.append(seen := f"it took {1000 * took:.1f} ms for {1000 * asked:.1f}")
     expect(0.95 <= took / asked <= tester.pick(1.1, 1.25), seen)
 
 
@@ -55,9 +54,8 @@ def _emulated_gradients(tester: Tester) -> None:
 @check("predict", alone=True, gpu=True)
 def _predict(tester: Tester) -> None:
     """One GPU records the buckets from which steps on several are predicted"""
-    (row,) = analysis.predict(expect_verified(tester.run(workloads="ncf", profile="on")), 4, "host-slow").to_dict(
-        "records"
-    )
+    run = expect_verified(tester.run(workloads="ncf", profile="on"))
+    (row,) = analysis.predict(run, 4, "host-slow").to_dict("records")
     # NCF's 127 MB of gradients take 48 ms on this link.
     added = row["high_seconds"] - row["one_device_seconds"]
     expect(abs(added - 0.048) <= 0.004, f"the link is predicted to add at most {1000 * added:.1f} ms, and not 48")

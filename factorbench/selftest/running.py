@@ -1,36 +1,56 @@
-"""Runs the checks: first together, where only a crash or wrong evidence is looked for, and then the others alone."""
+"""Runs the checks: first together, where only a crash or wrong evidence is looked for, and then the others alone.
+
+Each has a process of its own: `python -m factorbench.selftest.running PARENT NAME PLATFORM FOLDER`.
+"""
 
 import contextlib
 import hashlib
 import json
 import os
 import re
-import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+
+import yaml
 
 import factorbench
 from factorbench.conductor import progress
 from factorbench.conductor.launching import failure, processes, scratch
 from factorbench.conductor.measuring.group import now
 from factorbench.conductor.preparing import device_locks, preflight, resume
-from factorbench.errors import BadInput, RunFailed
+from factorbench.errors import BadInput, RunFailed, unknown
 from factorbench.hardware import topology, usage
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
-from factorbench.selftest import checks
+from factorbench.selftest import of_factors, of_scripts, of_times  # noqa: F401
 from factorbench.selftest.archive import Archive, Result, Setup, Summary
-from factorbench.selftest.base import Check
+from factorbench.selftest.base import CHECKS, Check, Failed, Skipped, Tester
 from factorbench.store import folder
+from factorbench.worker import system
 
 _CHECK_SECONDS, _LOG_LINES = 1800, 60
 _HOST_BYTES, _GPU_BYTES, _CORES_ON_GPUS = 3 << 30, 10 << 30, 3
 """What one check may need while it runs beside others."""
 _PACKAGES = re.compile(r"torch\w*|triton|tensorflow|keras|jax(lib)?|nvidia-(nccl|cudnn|cuda-runtime)[\w-]*")
+PASSED_ON_A_GPU = Path(__file__).with_name("passed_on_a_gpu.yaml")
+_OUTCOME_FILE = "outcome.json"
+
+
+def checks_in_order(only: Sequence[str] = ()) -> list[Check]:
+    """Return the checks whose names begin as one of `only` does, or all, in the order in which they run."""
+    for start in only:
+        if not any(check.name.startswith(start) for check in CHECKS):
+            raise BadInput(f"--only: {unknown('check', start, [check.name for check in CHECKS])}")
+    passed = yaml.safe_load(PASSED_ON_A_GPU.read_text("utf-8"))
+    chosen = [check for check in CHECKS if check.name.startswith(tuple(only) or "")]
+    # The many checks of single workloads would otherwise use up a short allocation.
+    return sorted(
+        chosen, key=lambda check: (check.runs_alone, check.name in passed, check.name.startswith(("busy", "fits")))
+    )
 
 
 def gpus_to_test(host: Host, platform: str | None) -> list[Gpu]:
@@ -79,17 +99,20 @@ def _setup(host: Host, gpus: Sequence[Gpu]) -> Setup:
     )
 
 
-@dataclass
 class _Running:
-    check: Check
-    folder: Path
-    process: "subprocess.Popen[bytes]"
-    since: float
+    def __init__(self, check: Check, platform: str, into: Path) -> None:
+        """Start a check's process, with a new folder for its files."""
+        into.mkdir()
+        line = [sys.executable, "-P", "-m", __name__, str(os.getpid()), check.name, platform, str(into)]
+        # This process holds the locks on the devices for all of the checks.
+        variables = os.environ | {device_locks.SCOPE_VARIABLE: os.urandom(8).hex()}
+        self.process = processes.spawn(line, variables, into / "log")
+        self.check, self.folder, self.since = check, into, time.monotonic()
 
     def result(self) -> Result:
         """Return the outcome of a check whose process has ended."""
         try:
-            status, detail = json.loads((self.folder / checks.OUTCOME_FILE).read_text())
+            status, detail = json.loads((self.folder / _OUTCOME_FILE).read_text())
         except (OSError, ValueError):
             is_late = time.monotonic() > self.since + _CHECK_SECONDS
             ending = f"was ended after {_CHECK_SECONDS} s" if is_late else f"exited with {self.process.returncode}"
@@ -133,7 +156,7 @@ def run(
                     archive.add(check.name, Result(status="skipped", detail="it needs a GPU"), "")
                     show(check.name)
                 else:
-                    running.append(_start(check, platform, top / check.name))
+                    running.append(_Running(check, platform, top / check.name))
                 continue
             for each in list(running):
                 if each.process.poll() is not None or time.monotonic() > each.since + _CHECK_SECONDS:
@@ -146,9 +169,24 @@ def run(
             time.sleep(0.1)
 
 
-def _start(check: Check, platform: str, into: Path) -> _Running:
-    into.mkdir()
-    line = [sys.executable, "-P", "-m", checks.__name__, str(os.getpid()), check.name, platform, str(into)]
-    # This process holds the locks on the devices for all of the checks.
-    variables = os.environ | {device_locks.SCOPE_VARIABLE: os.urandom(8).hex()}
-    return _Running(check, into, processes.spawn(line, variables, into / "log"), time.monotonic())
+def outcome_of(check: Check, tester: Tester) -> tuple[str, str]:
+    """Run a check, and return `passed`, `failed` or `skipped`, with what it saw, the cause or the reason."""
+    try:
+        check.function(tester, *check.arguments)
+    except Skipped as reason:
+        return "skipped", str(reason)
+    except Exception as error:
+        traceback.print_exc()
+        return "failed", str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
+    return "passed", "; ".join(dict.fromkeys(tester.notes))
+
+
+def main() -> None:
+    parent, name, platform, into = sys.argv[1:]
+    system.die_with(int(parent))
+    (check,) = (check for check in CHECKS if check.name == name)
+    Path(into, _OUTCOME_FILE).write_text(json.dumps(outcome_of(check, Tester(platform, Path(into)))))
+
+
+if __name__ == "__main__":
+    main()

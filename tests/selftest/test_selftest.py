@@ -14,7 +14,7 @@ import yaml
 
 import factorbench
 from factorbench.design import parse, plan
-from factorbench.selftest import base, checks, running
+from factorbench.selftest import base, running
 from factorbench.selftest.archive import Archive, Result
 from scripts import list_gpu_checks
 from tests import support
@@ -114,8 +114,8 @@ def test_only_a_gpus_archive_counts_and_what_has_passed_there_runs_last(tmp_path
     )
     assert (f"{len(base.CHECKS) - 2} of the" in page, yaml.safe_load(passed)) == (True, ["precision-torch"])
     (tmp_path / "passed.yaml").write_text(passed)
-    monkeypatch.setattr(checks, "PASSED_ON_A_GPU", tmp_path / "passed.yaml")
-    order = checks.in_order()
+    monkeypatch.setattr(running, "PASSED_ON_A_GPU", tmp_path / "passed.yaml")
+    order = running.checks_in_order()
     assert [check.runs_alone for check in order] == sorted(check.runs_alone for check in order)
     assert [check.name for check in order if not check.runs_alone][-1] == "precision-torch"
     assert Archive.read(on_gpu.path).summary == on_gpu.summary
@@ -147,7 +147,7 @@ def test_the_first_design_of_every_check_has_cells_on_a_host_with_gpus(tmp_path,
     for check in (check for check in base.CHECKS if check.name != "compare"):
         (folder := tmp_path / check.name).mkdir()
         try:
-            unplanned[check.name] = checks.outcome_of(check, base.Tester("cuda", folder))
+            unplanned[check.name] = running.outcome_of(check, base.Tester("cuda", folder))
         except Planned:
             continue
     on_two = ["transports-torch", "transports-tensorflow", "nvls", "nvlink-bytes", "script-on-two-ranks"]
