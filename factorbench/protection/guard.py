@@ -70,7 +70,8 @@ def remove(path: str) -> None:
 
 class Guard:
     def __init__(self, rules: Rules) -> None:
-        self.rules, self.let_through = rules, rules.let_through
+        self.rules = rules
+        self.let_through = [*rules.writable, *filter(os.path.isdir, rules.caches)]
         self._journal = os.open(rules.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._noted: set[Event] = set()
         self._scratch = os.open(rules.scratch, os.O_RDONLY)

@@ -41,10 +41,6 @@ class Rules(NamedTuple):
     def prepared(self, kind: Kind) -> list[str]:
         return sorted(path for other, path in self.preparations if other == kind)
 
-    @property
-    def let_through(self) -> list[str]:
-        return [*self.writable, *filter(os.path.isdir, self.caches)]
-
 
 class Event(NamedTuple):
     """One line of the journal, which holds it as a JSON list."""

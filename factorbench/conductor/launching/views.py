@@ -134,7 +134,7 @@ class View:
 
     def _open_overlay(self, entrance: socket.socket, network_pid: int | None) -> _ListsChanges:
         keeper = subprocess.Popen(
-            bare_python("from factorbench.protection import keeper; keeper.main()"),
+            bare_python("from factorbench.protection import overlay_guard; overlay_guard.run_keeper()"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
