@@ -59,12 +59,12 @@ def between(indices: Sequence[int], links: Links) -> tuple[str, ...]:
     return tuple(links.get(pair, UNKNOWN) for pair in combinations(sorted(indices), 2))
 
 
-def quality(indices: Sequence[int], links: Links) -> tuple[int, int, int]:
+def _connection(gpus: Sequence[Gpu], links: Links) -> tuple[int, int, int]:
     """Return a sort key in which higher is better connected.
 
     It compares the number of pairs on NVLink, then the number of NVLinks, and then the distance over PCIe.
     """
-    pair_links = between(indices, links)
+    pair_links = between([gpu.index for gpu in gpus], links)
     distances = (*PCIE_DISTANCES, UNKNOWN)
     return (
         sum(nvlinks(link) > 0 for link in pair_links),
@@ -120,10 +120,6 @@ def choose(gpus: Sequence[Gpu], links: Links, count: int) -> list[Gpu]:
 
     A cell with fewer devices takes the first few, so each GPU in the list is the best connected to those before it.
     """
-
-    def connection(subset: Sequence[Gpu]) -> tuple[int, int, int]:
-        return quality([gpu.index for gpu in subset], links)
-
     whole = [gpu for gpu in gpus if not gpu.mig]
     models = [[gpu for gpu in whole if gpu.name == name] for name in dict.fromkeys(gpu.name for gpu in whole)]
     subsets = [subset for model in models for subset in combinations(model, min(count, len(model)))]
@@ -134,11 +130,11 @@ def choose(gpus: Sequence[Gpu], links: Links, count: int) -> list[Gpu]:
         key=lambda subset: (
             len(subset),
             sum(not gpu.busy for gpu in subset),
-            connection(subset),
+            _connection(subset, links),
             subset[0].capability or (),
         ),
     )
-    ordered = list(max(combinations(best, min(2, len(best))), key=connection))
+    ordered = list(max(combinations(best, min(2, len(best))), key=lambda pair: _connection(pair, links)))
     while rest := [gpu for gpu in best if gpu not in ordered]:
-        ordered.append(max(rest, key=lambda gpu: connection([*ordered, gpu])))
+        ordered.append(max(rest, key=lambda gpu: _connection([*ordered, gpu], links)))
     return ordered
