@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,6 @@ from factorbench.errors import RunFailed
 from factorbench.protection import guard
 from factorbench.protection.mirror import Mirror
 
-_PARENT_PREFIX = "factorbench-revision-"
 _SUBMODULE_MODE = "160000"
 
 
@@ -69,8 +67,7 @@ class Worktrees(contextlib.ExitStack):
             return None
         level, checkout = cell.levels[revision.NAME], Path(command.repository)
         if (key := (command.repository, level)) not in self._tops:
-            parent = tempfile.mkdtemp(prefix=_PARENT_PREFIX, dir=self.enter_context(scratch.guarded_folder()))
-            self._tops[key] = Path(parent).resolve() / checkout.name
+            self._tops[key] = self.enter_context(scratch.guarded_folder()) / checkout.name
             try:
                 self._add(checkout, self._tops[key], command.commits[level])
             except git.GitFailed as error:
