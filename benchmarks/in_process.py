@@ -10,7 +10,7 @@ from pathlib import Path
 from factorbench.conductor.launching.launcher import Launcher
 from factorbench.conductor.launching.node_slot import LocalPool, NodePool
 from factorbench.conductor.measuring import group as measuring
-from factorbench.design import parse, resolving
+from factorbench.design import parse
 from factorbench.design import plan as planning
 from factorbench.design.plan import Group, Plan
 from factorbench.hardware.host import this_host
@@ -21,10 +21,7 @@ NO_SOFTWARE = Software(factorbench="", source_sha256="")
 
 def planned(design: str) -> Plan:
     """Return the plan of a design's text, for this host's CPU."""
-    host = this_host()
-    return planning.make(
-        resolving.resolve_for_host(parse.parse(design, "benchmark.yaml"), host, os.environ, "cpu"), host
-    )
+    return planning.for_host(parse.parse(design, "benchmark.yaml"), "cpu", this_host())
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from factorbench.conductor.conducting import Conductor
 from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import resume
 from factorbench.design import parse
+from factorbench.design.model import Convergence
 from factorbench.design.parse import DesignFile
-from factorbench.design.stopping import Convergence
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware.host import this_host
 from factorbench.store import writer

@@ -17,7 +17,7 @@ import psutil
 import factorbench
 from factorbench import cli, experiment
 from factorbench.conductor.preparing import preflight
-from factorbench.design import parse, plan, resolving
+from factorbench.design import parse, plan
 from factorbench.hardware.host import Host, this_host
 from factorbench.hardware.topology import Gpu, Inventory
 from factorbench.protocol import Job
@@ -51,8 +51,7 @@ def _design_file(design):
 
 
 def planned(design, on=None, environment=None, platform=None):
-    on = on or host()
-    return plan.make(resolving.resolve_for_host(_design_file(design), on, environment or {}, platform), on)
+    return plan.for_host(_design_file(design), platform, on or host(), environment or {})
 
 
 def main_cells(plan):

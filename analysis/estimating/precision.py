@@ -10,7 +10,7 @@ from scipy import special
 from factorbench.analysis.estimating import contrasts, effects, experiment
 from factorbench.analysis.estimating.effects import Effect
 from factorbench.analysis.estimating.intervals import ALPHA, Estimate, Method, exponential
-from factorbench.design.stopping import Convergence
+from factorbench.design.model import Convergence
 from factorbench.errors import BadInput
 from factorbench.store.reader import Run
 

@@ -1,11 +1,11 @@
 """What each format of a release holds. Published releases rest on this, so an entry is never changed, only added."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pandas as pd
 
+from factorbench.design.scripts import sha256
 from factorbench.store.reader import Run, column_of
 from factorbench.store.records import RunRecord
 
@@ -41,11 +41,6 @@ _COLUMNS_ADDED = {
     },
 }
 """The columns that each format added to each table. Some appear only where a run measured them."""
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def checksums(top: Path) -> dict[str, str]:

@@ -25,10 +25,10 @@ from factorbench.analysis.release.formats import (
     RUN_FILES_KEY,
     SUMS,
     TABLE_NAMES,
-    sha256,
 )
 from factorbench.analysis.release.statements import Statements
 from factorbench.analysis.report import exports
+from factorbench.design.scripts import sha256
 from factorbench.errors import BadInput
 from factorbench.readers import json_text
 from factorbench.store import evidence

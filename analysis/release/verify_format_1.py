@@ -3,14 +3,13 @@
 import contextlib
 import hashlib
 import re
-import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from factorbench.analysis.release import formats
-from factorbench.design import factors, parse_workloads, source, values
+from factorbench.design import factors, parse, parse_workloads, source
 from factorbench.design.model import Design, Workload
 from factorbench.design.parse_workloads import COMMAND
 from factorbench.design.source import Node
@@ -21,14 +20,7 @@ from factorbench.store.records import DESIGN_FILE, RUN_FILE
 
 _REPLACED = re.compile(r"(?:host|user|mail|mac|address|anonymous)-\d|00000000-0000-|\ufffd")
 """The marks that anonymizing leaves in a text, which then cannot be compared with its original."""
-_SETTINGS: dict[str, Callable[[str], object]] = {
-    "name": str,
-    "seed": lambda text: values.whole(text, minimum=0, maximum=2**63),
-    "margin": values.margin,
-    "measure": values.measure,
-    "profile": values.switch,
-    "threads": values.whole,
-}
+_SETTINGS = ("name", "seed", "margin", "measure", "profile", "threads")
 """The keys of a design that neither an option of `run` nor the host can override."""
 
 
@@ -86,8 +78,8 @@ def _design_faults(run: Run) -> Iterator[str]:
         keys = dict(source.load(text, DESIGN_FILE).entries("a design"))
         if design.platform == "cpu" and "cpu" in keys:
             keys |= keys["cpu"].entries("cpu")
-        for key, parse in _SETTINGS.items():
-            if key in keys and not _agrees(keys[key].read(key, parse), getattr(design, key)):
+        for key in _SETTINGS:
+            if key in keys and not _agrees(keys[key].read(key, parse.SCALARS[key]), getattr(design, key)):
                 yield f"{keys[key].place}: {key} is not what {RUN_FILE} records"
         yield from _level_faults(keys, design)
         yield from _workload_faults(keys, design)
@@ -137,7 +129,7 @@ def _workload_faults(keys: Mapping[str, Node], design: Design) -> Iterator[str]:
         yield f"{DESIGN_FILE}: lists {len(items)} workloads, but {RUN_FILE} records {len(design.workloads)}"
         return
     for item, workload in zip(items, design.workloads, strict=True):
-        if not _same_workload(parse_workloads._keys_of(item), workload):
+        if not _same_workload(parse_workloads.keys_of(item), workload):
             yield f"{item.place}: the workload is not the {workload.label} that {RUN_FILE} records"
 
 
@@ -152,12 +144,7 @@ def _same_workload(keys: Mapping[str, Node], workload: Workload) -> bool:
             _REPLACED.search(name) is not None
             or keys["name"].read("name", parse_workloads.built_in).label == workload.label
         )
-    node = keys[COMMAND]
-    if isinstance(node.value, str):
-        arguments = node.read(COMMAND, shlex.split)
-    else:
-        arguments = list(map(parse_workloads._argument, node.items(COMMAND)))
-    recorded = workload.command.arguments
+    arguments, recorded = parse_workloads.arguments_of(keys[COMMAND]), workload.command.arguments
     if len(arguments) != len(recorded):
         return _agrees(arguments, recorded)
     return _agrees(name, workload.name) and all(map(_agrees, arguments, recorded))

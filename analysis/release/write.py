@@ -14,10 +14,11 @@ import yaml
 import factorbench
 from factorbench.analysis.estimating.effects import METHOD_VERSION
 from factorbench.analysis.release import formats, tidy
-from factorbench.analysis.release.formats import CITATION, PACKAGE, README, RELEASE_FORMAT, RUN_FILES_KEY, SUMS, sha256
+from factorbench.analysis.release.formats import CITATION, PACKAGE, README, RELEASE_FORMAT, RUN_FILES_KEY, SUMS
 from factorbench.analysis.release.pseudonyms import Pseudonyms
 from factorbench.analysis.release.statements import Statements
 from factorbench.analysis.report import exports
+from factorbench.design.scripts import sha256
 from factorbench.errors import BadInput
 from factorbench.store import evidence, folder
 from factorbench.store.reader import Run, attempts_of, damage_of, record_of

@@ -176,7 +176,7 @@ def _as_json(run_plan: "Plan", trials: int) -> dict[str, object]:
 def list_all(as_json: Json = False) -> None:
     """Show the workloads, the factors and the bundled designs, and what can run on this host."""
     from factorbench import workloads
-    from factorbench.design import factors, parse, plan, resolving
+    from factorbench.design import factors, parse, plan
     from factorbench.hardware.host import this_host
     from factorbench.links.named import NAMED
 
@@ -185,7 +185,7 @@ def list_all(as_json: Json = False) -> None:
     for name in parse.bundled():
         file = parse.read(name)
         try:
-            run_plan = plan.make(resolving.resolve_for_host(file, host, os.environ), host)
+            run_plan = plan.for_host(file, None, host)
             cells = sum(entry.role == "main" for entry in run_plan.entries)
             here = f"{cells} of {cells + len(run_plan.skipped)} cells, on {run_plan.design.platform}"
             here += ", with emulated links" if any(entry.cell.link for entry in run_plan.entries) else ""

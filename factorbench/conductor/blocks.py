@@ -20,8 +20,8 @@ from factorbench.conductor.measuring.group import Context
 from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.preparing import preflight, preparation, resume
 from factorbench.conductor.progress import Bar, duration
+from factorbench.design.model import Assess, Convergence
 from factorbench.design.plan import Group, Plan
-from factorbench.design.stopping import Assess, Convergence
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import snapshot
 from factorbench.store import folder, writer

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from factorbench.conductor.progress import duration
+from factorbench.design.model import Convergence
 from factorbench.design.plan import Group, Plan, check_names
-from factorbench.design.stopping import Convergence
 
 
 def stopped_groups(plan: Plan, precisions: Mapping[str, Convergence]) -> dict[str, int]:

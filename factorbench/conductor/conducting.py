@@ -11,9 +11,9 @@ from factorbench.conductor.measuring import private_files
 from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import device_locks, preflight, resume, smoke
 from factorbench.design import warnings
+from factorbench.design.model import Assess
 from factorbench.design.parse import DesignFile
 from factorbench.design.plan import Plan, for_host
-from factorbench.design.stopping import Assess
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware.host import Host
 from factorbench.store import writer

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,13 @@ from factorbench.design import parse, values
 from factorbench.design.parse import DesignFile
 from factorbench.errors import BadInput, read_option
 
-
-def _checked_until(text: str) -> str:
-    """Keep the text, since `off` parses to None, which would mean that the option was not given."""
-    values.until(text)
-    return text
-
-
+_OFF = "off"
 _PARSERS: dict[str, Callable[[str], object]] = {
-    "blocks": values.whole,
-    "until": _checked_until,
-    "schedule": parse.schedule_of,
+    **{name: parse.SCALARS[name] for name in ("blocks", "until", "schedule", "protection")},
     "platform": parse.platform_of,
     "deadline": values.seconds,
     "launcher": lambda text: values.word("launcher", text, ("local", "slurm")),
     "sbatch": shlex.split,
-    "protection": parse.protection_of,
 }
 
 
@@ -36,7 +27,8 @@ class RunOptions:
 
     out: Path | None = None
     blocks: int | None = None
-    until: str | None = None
+    until: float | str | None = None
+    """A share, or `off`."""
     schedule: str | None = None
     platform: str | None = None
     smoke: bool = False
@@ -56,6 +48,9 @@ class RunOptions:
             for name, parser in _PARSERS.items()
             if given.get(name) is not None
         }
+        if "until" in parsed:
+            # `off` parses to None, which would mean that the option was not given.
+            parsed["until"] = parsed["until"] or _OFF
         if "sbatch" in parsed and parsed.get("launcher") != "slurm":
             raise BadInput("--sbatch goes with --launcher slurm" if as_flags else '`sbatch` goes with launcher="slurm"')
         out = None if given.get("out") is None else Path(given["out"]).expanduser()
@@ -65,5 +60,11 @@ class RunOptions:
         return cls(out, smoke=bool(given.get("smoke")), writable=writable, **parsed)
 
     def applied_to(self, file: DesignFile) -> DesignFile:
-        """Return the design with the keys that these options replace."""
-        return file.overriding(self.blocks, self.schedule, self.until, self.protection, self.writable)
+        """Return the design with the keys that these options replace, and with their writable paths added."""
+        given = {"blocks": self.blocks, "until": self.until, "schedule": self.schedule, "protection": self.protection}
+        changes = {key: None if value == _OFF else value for key, value in given.items() if value is not None}
+        forms = {
+            name: form.model_copy(update=changes | {"writable": tuple(sorted({*form.writable, *self.writable}))})
+            for name, form in file.forms.items()
+        }
+        return replace(file, forms=forms)

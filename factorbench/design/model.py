@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -294,3 +295,19 @@ class Design(_Frozen):
     def max_devices_on_a_node(self) -> int:
         nodes = [int(level) if level.isdecimal() else 1 for level in self.levels("nodes") or ("1",)]
         return max(1, self.max_devices // min(nodes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Convergence:
+    """How precise one workload's main effects are so far, as the conductor is told between blocks."""
+
+    blocks: int
+    """The number of the last block that the workload has run."""
+    is_reached: bool
+    """Whether every interval is as narrow as the design's `until` asks."""
+    half_width_after: Callable[[int], float]
+    """A function that gives the widest interval to expect after so many blocks, as a share, or NaN if unknown."""
+
+
+Assess = Callable[[Path], Mapping[str, Convergence]]
+"""A function that reads a run folder and returns each workload's precision, by its label."""

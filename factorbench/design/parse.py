@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,24 +13,17 @@ from factorbench.design import combinations, factors, parse_rules, parse_workloa
 from factorbench.design.factors import emulation
 from factorbench.design.model import AUTO_BATCH, DEFAULT_TIMING, EMPTY_LEVEL, MAX_TRIALS, Design, Timing, Workload
 from factorbench.design.source import Node
-from factorbench.errors import BadInput, read_option, unknown
+from factorbench.errors import BadInput, unknown
 from factorbench.links.curve import Link
 
 _MAX_BYTES = 1 << 18
 ONE_GPU = "one_gpu"
+_PROTECTIONS = ("auto", "overlay", "mirror", "none")
 _GIVEN_TO_COMMANDS = ("seed", "python", "devices", "nodes")
 
 
 def platform_of(text: str) -> str:
     return values.word("platform", text, ("cpu", "cuda"), {"gpu": "cuda"})
-
-
-def schedule_of(text: str) -> str:
-    return values.word("schedule", text, ("turns", "solo"))
-
-
-def protection_of(text: str) -> str:
-    return values.word("protection", text, ("auto", "overlay", "mirror", "none"), {"off": "none"})
 
 
 def writable_path(text: str, folder: Path = Path()) -> str:
@@ -40,14 +33,14 @@ def writable_path(text: str, folder: Path = Path()) -> str:
     return os.path.realpath(folder / os.path.expanduser(text)).rstrip("/") + "/" * text.endswith("/") or "/"
 
 
-_SCALARS: dict[str, Callable[[str], object]] = {
+SCALARS: dict[str, Callable[[str], object]] = {
     "name": values.folder_name,
     "question": str,
     "blocks": values.whole,
     "solo_blocks": lambda text: values.whole(text, minimum=0),
     "seed": lambda text: values.whole(text, minimum=0, maximum=2**63),
     "margin": values.margin,
-    "schedule": schedule_of,
+    "schedule": lambda text: values.word("schedule", text, ("turns", "solo")),
     "profile": values.switch,
     "measure": values.measure,
     "scaling": lambda text: values.word("scaling", text, ("weak", "strong")),
@@ -55,8 +48,9 @@ _SCALARS: dict[str, Callable[[str], object]] = {
     "timeout": values.seconds,
     "until": values.until,
     "resolution": values.resolution,
-    "protection": protection_of,
+    "protection": lambda text: values.word("protection", text, _PROTECTIONS, {"off": "none"}),
 }
+"""The parser of each key that takes a single value."""
 _TIMING: dict[str, Callable[[str], object]] = {
     "seconds": values.seconds,
     "turn_seconds": values.seconds,
@@ -66,7 +60,7 @@ _TIMING: dict[str, Callable[[str], object]] = {
     "rounds": lambda text: values.whole(text, maximum=100_000),
     "steps": lambda text: values.whole(text, maximum=1_000_000),
 }
-_KEYS = ("workloads", "factors", "fixed", "controls", "timing", "data", "quality", "exclude", "writable", *_SCALARS)
+_KEYS = ("workloads", "factors", "fixed", "controls", "timing", "data", "quality", "exclude", "writable", *SCALARS)
 
 
 @dataclass(frozen=True)
@@ -77,25 +71,6 @@ class DesignFile:
     """The design for each platform on which it can run, and under `ONE_GPU` its form for a single GPU."""
     refusals: Mapping[str, str]
     """The reason for each platform on which the design cannot run."""
-
-    def overriding(
-        self,
-        blocks: int | None,
-        schedule: str | None,
-        until: str | None = None,
-        protection: str | None = None,
-        writable: Collection[str] = (),
-    ) -> "DesignFile":
-        """Return a copy with these keys replaced, and more writable paths. An argument that is None changes nothing."""
-        changes: dict[str, object] = {"blocks": blocks, "schedule": schedule, "protection": protection}
-        changes = {key: value for key, value in changes.items() if value is not None}
-        if until is not None:
-            changes["until"] = read_option("until", until, values.until)
-        forms = {
-            name: form.model_copy(update=changes | {"writable": tuple(sorted({*form.writable, *writable}))})
-            for name, form in self.forms.items()
-        }
-        return replace(self, forms=forms)
 
 
 def bundled() -> dict[str, Path]:
@@ -174,10 +149,11 @@ def _form(
     fixed_nodes = dict(keys.get("fixed", nothing).entries("fixed"))
     if "scaling" in fixed_nodes:
         keys = {**keys, "scaling": fixed_nodes.pop("scaling")}
-    size = (varied_nodes | fixed_nodes).get("size")
+    nodes = varied_nodes | fixed_nodes
+    size = nodes.get("size")
     full_size = platform == "cuda" if size is None else str(size.value).casefold() == "full"
     listed = parse_workloads.parse(keys, folder, full_size)
-    command_factors = _own_factors(listed, varied_nodes | fixed_nodes, keys["workloads"])
+    command_factors = _own_factors(listed, nodes, keys["workloads"])
     levels = {name: _levels(name, node, command_factors) for name, node in varied_nodes.items()}
     for name, node in fixed_nodes.items():
         if name in levels:
@@ -188,39 +164,32 @@ def _form(
     varied = {name: factor_levels for name, factor_levels in levels.items() if len(factor_levels) > 1}
     only_commands = all(workload.command for workload in listed)
     if "batch" in levels and not only_commands:
-        _check_batch(levels["batch"], listed, (varied_nodes | fixed_nodes)["batch"], keys["workloads"])
+        _check_batch(levels["batch"], listed, nodes["batch"], keys["workloads"])
     if "devices" in varied and "scaling" not in keys and not only_commands:
         raise varied_nodes["devices"].error(
             "varying `devices` needs `scaling: weak` (the same batch on each device) or `strong` (the same in all)"
         )
 
-    fields: dict[str, Any] = {key: keys[key].read(key, read) for key, read in _SCALARS.items() if key in keys}
+    fields: dict[str, Any] = {key: keys[key].read(key, read) for key, read in SCALARS.items() if key in keys}
     if "timeout" in fields:
         fields["timeout_seconds"] = fields.pop("timeout")
     to_quality = fields.get("measure") == "quality"
     fields.setdefault("solo_blocks", 3 if platform == "cuda" and varied and not only_commands else 0)
     fields.setdefault("protection", "auto" if any(workload.is_own for workload in listed) else "none")
     if "writable" in keys:
-        paths = (
-            item.read("writable", lambda text: writable_path(text, folder))
-            for item in keys["writable"].items("writable")
-        )
-        fields["writable"] = sorted(set(paths))
+        items = keys["writable"].items("writable")
+        fields["writable"] = sorted({item.read("writable", lambda text: writable_path(text, folder)) for item in items})
     if only_commands:
         # A whole training run can take a day.
         fields.setdefault("timeout_seconds", 86_400)
-    design = Design.model_validate(
-        {"name": stem}
-        | fields
-        | {
-            "platform": platform,
-            "workloads": listed,
-            "factors": varied,
-            "fixed": _fixed(levels, platform, only_commands, command_factors),
-            "controls": _controls(keys.get("controls"), listed, bool(varied) and not to_quality and not only_commands),
-            "timing": _timing(keys.get("timing", nothing), platform),
-            "links": {} if "interconnect" in command_factors else _links(levels, varied_nodes | fixed_nodes, folder),
-        }
+    design = Design(
+        **({"name": stem, "platform": platform} | fields),
+        workloads=listed,
+        factors=varied,
+        fixed=_fixed(levels, platform, only_commands, command_factors),
+        controls=_controls(keys.get("controls"), listed, bool(varied) and not to_quality and not only_commands),
+        timing=_timing(keys.get("timing", nothing), platform),
+        links={} if "interconnect" in command_factors else _links(levels, nodes, folder),
     )
     if design.resolution and len(combinations.two_level_factors(design)) > combinations.MAX_FRACTIONED_FACTORS:
         raise keys["resolution"].error(
@@ -232,9 +201,9 @@ def _form(
         rules = parse_rules.exclusions(keys["exclude"], design, command_factors, is_inherited)
         design = design.model_copy(update={"exclude": rules})
     check_size(design, keys.get("blocks", keys.get("factors", root)).place)
-    design = parse_rules.completed(design, keys["workloads"], varied_nodes | fixed_nodes, command_factors)
+    design = parse_rules.completed(design, keys["workloads"], nodes, command_factors)
 
-    for name, node in (varied_nodes | fixed_nodes).items():
+    for name, node in nodes.items():
         for level in levels[name] if name not in command_factors else ():
             if (level_platform := factors.named(name).platform(level)) not in (None, platform):
                 advice = "; give the CPU's levels under `cpu:`" if platform == "cpu" else ""
@@ -263,10 +232,10 @@ def _check_batch(levels: tuple[str, ...], listed: tuple[Workload, ...], node: No
 
 def check_size(design: Design, place: str) -> None:
     cells = len(design.workloads) * combinations.count(design, design.resolution)
-    if (trials := cells * design.blocks) > MAX_TRIALS or cells * design.solo_blocks > MAX_TRIALS:
+    blocks = max(design.blocks, design.solo_blocks)
+    if (trials := cells * blocks) > MAX_TRIALS:
         raise BadInput(
-            f"{place}: {cells:,} cells in {max(design.blocks, design.solo_blocks):,} blocks make "
-            f"{max(trials, cells * design.solo_blocks):,} trials, and the limit is {MAX_TRIALS:,}"
+            f"{place}: {cells:,} cells in {blocks:,} blocks make {trials:,} trials, and the limit is {MAX_TRIALS:,}"
             + (f"; {suggestion}" if (suggestion := combinations.suggestion(design)) else "")
         )
 

@@ -1,11 +1,10 @@
 """Parses the parts of a design that refer to its levels: `exclude`, and a command's files, commits and evidence."""
 
 import os
-import re
 from collections.abc import Collection, Mapping
 
 from factorbench import git
-from factorbench.design import factors, scripts
+from factorbench.design import factors, scripts, values
 from factorbench.design.factors import revision
 from factorbench.design.model import EMPTY_LEVEL, Design, OutputRule, Workload
 from factorbench.design.source import Node
@@ -57,11 +56,8 @@ def _rules(node: Node, design: Design, command_factors: Collection[str]) -> list
 
 
 def _pattern(text: str) -> str:
-    try:
-        matches_anything = re.search(text, "") and re.search(text, "any line")
-    except re.error as error:
-        raise ValueError(f"not a regular expression ({error})") from None
-    if matches_anything:
+    pattern = values.regular_expression(text)
+    if pattern.search("") and pattern.search("any line"):
         raise ValueError(f"{text!r} matches every line, so it shows nothing")
     return text
 

@@ -1,15 +1,16 @@
 """Parses a design's `workloads`: built-in ones, files and commands, with their data and their quality targets."""
 
+import ast
+import contextlib
 import math
 import os
-import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from factorbench import frameworks, workloads
-from factorbench.design import own_file, values
+from factorbench.design import values
 from factorbench.design.factors.batch import Batch
 from factorbench.design.model import AUTO_BATCH, UNNAMED_UNIT, Command, Goal, Workload
 from factorbench.design.source import Node
@@ -24,6 +25,15 @@ _COMMAND_KEYS = ("name", "command", "measure", "pattern", "higher_is_better", "u
 _FRAMEWORK_ALIASES = {alias: name for name, record in frameworks.WITH_BACKEND.items() for alias in record.aliases}
 _ALIASES = {"resnet-50": "resnet50", "resnet-18": "resnet18", "all-reduce": "allreduce", "mask-rcnn": "maskrcnn"}
 _MEASURES = {"wall_time": "wall", "time": "wall", "step_time": "auto"}
+_FRAMEWORKS = {package: name for name, record in frameworks.WITH_BACKEND.items() for package in record.packages}
+_CONSTANTS: dict[str, type | tuple[type, ...]] = {
+    "BATCH": int,
+    "UNIT": str,
+    "FRAMEWORK": str,
+    "METRIC": str,
+    "TARGET": (int, float),
+    "HIGHER_IS_BETTER": bool,
+}
 
 
 def parse(keys: Mapping[str, Node], folder: Path, full_size: bool) -> tuple[Workload, ...]:
@@ -35,7 +45,7 @@ def parse(keys: Mapping[str, Node], folder: Path, full_size: bool) -> tuple[Work
         raise keys["quality"].error("`quality` has no effect without `measure: quality`")
     by_label: dict[str, Workload] = {}
     for item in keys["workloads"].listed("workloads"):
-        workload_keys = _keys_of(item)
+        workload_keys = keys_of(item)
         if COMMAND in workload_keys:
             if to_quality:
                 raise item.error("a command trains to its own target; give it `measure: mllog` or `wall` instead")
@@ -50,7 +60,7 @@ def parse(keys: Mapping[str, Node], folder: Path, full_size: bool) -> tuple[Work
     return tuple(by_label.values())
 
 
-def _keys_of(item: Node) -> dict[str, Node]:
+def keys_of(item: Node) -> dict[str, Node]:
     if not isinstance(item.value, dict):
         return {"name": item}
     if len(item.value) == 1 and item.value.keys() & workloads.NAMES:
@@ -84,7 +94,7 @@ def _trained(keys: Mapping[str, Node], folder: Path, to_quality: bool, full_size
     quality: Quality | None
     if name.read("workloads", str).endswith(".py"):
         path = _path(name.read("workloads", str), folder)
-        workload, quality = name.read("workloads", lambda _: own_file.read(path))
+        workload, quality = name.read("workloads", lambda _: _read_file(path))
         if to_quality and math.isnan(quality.target) and "target" not in keys:
             raise name.error(f"{path.name} sets no TARGET; give `quality: {{target: ...}}`")
     else:
@@ -110,27 +120,22 @@ def _goal(keys: Mapping[str, Node], quality: Quality, full_size: bool) -> Goal:
     target = keys["target"].read("target", values.real) if "target" in keys else quality.target
     if quality.metric != "quality" and 0 < quality.target <= 1 < target:
         raise keys["target"].error(f"{quality.metric} runs from 0 to 1; did you mean {target:g}%?")
-    every = (
-        keys["every"].read("every", lambda text: values.whole(text.removesuffix("steps"), minimum=3))
-        if "every" in keys
-        else 0
-    )
+    every_steps = 1000 if full_size else 50
+    if "every" in keys:
+        every_steps = keys["every"].read("every", lambda text: values.whole(text.removesuffix("steps"), minimum=3))
     return Goal(
         metric=quality.metric,
         target=target,
         higher_is_better=quality.higher_is_better,
-        every_steps=every or (1000 if full_size else 50),
+        every_steps=every_steps,
         cap_seconds=keys["cap"].read("cap", values.seconds) if "cap" in keys else 86_400 if full_size else 120,
     )
 
 
 def _pattern(text: str) -> str:
-    try:
-        if re.compile(text).groups == 1:
-            return text
-    except re.error as error:
-        raise ValueError(f"not a regular expression ({error})") from None
-    raise ValueError(r"it needs exactly one group, around the number, as in 'took ([\d.]+) s'")
+    if values.regular_expression(text).groups != 1:
+        raise ValueError(r"it needs exactly one group, around the number, as in 'took ([\d.]+) s'")
+    return text
 
 
 def _argument(item: Node) -> str:
@@ -140,12 +145,14 @@ def _argument(item: Node) -> str:
     return item.read("an argument", str)
 
 
+def arguments_of(node: Node) -> list[str]:
+    """Return the arguments of a command that is written as one line or as a list."""
+    return node.read(COMMAND, shlex.split) if isinstance(node.value, str) else list(map(_argument, node.items(COMMAND)))
+
+
 def _command(keys: Mapping[str, Node], folder: Path) -> Workload:
     node = keys[COMMAND]
-    arguments = (
-        node.read(COMMAND, shlex.split) if isinstance(node.value, str) else list(map(_argument, node.items(COMMAND)))
-    )
-    if not arguments:
+    if not (arguments := arguments_of(node)):
         raise node.error("command is empty")
     if shell_operator := next((argument for argument in arguments if argument in ("|", "&&", "||", ">", "2>&1")), None):
         raise node.error(
@@ -173,3 +180,54 @@ def _command(keys: Mapping[str, Node], folder: Path) -> Workload:
         command=Command(**fields),
         unit=keys["unit"].read("unit", str) if "unit" in keys else UNNAMED_UNIT,
     )
+
+
+def _read_file(path: Path) -> tuple[Workload, Quality]:
+    """Return what a workload file declares, with NaN for a missing target. Raise `ValueError` if it cannot be used.
+
+    The file is only parsed, since running it would import its framework.
+    """
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+    except SyntaxError as error:
+        raise ValueError(f"{path}:{error.lineno}: {error.msg}") from None
+    imported, names = [], set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            imported += [_FRAMEWORKS[top] for module in modules if (top := module.split(".")[0]) in _FRAMEWORKS]
+            names |= {alias.asname or alias.name for alias in node.names}
+        names |= {getattr(node, "name", None) or getattr(node, "id", "")}
+    if "build" not in names:
+        raise ValueError(f"{path} defines no `build(setting)`; to run it as it is, use {{name: ..., command: [...]}}")
+
+    constants: dict[str, Any] = {}
+    for name, node in _assignments(tree):
+        if name in _CONSTANTS:
+            constants[name] = None
+            with contextlib.suppress(ValueError):
+                constants[name] = ast.literal_eval(node)
+            if not isinstance(constants[name], _CONSTANTS[name]) or (name == "BATCH" and constants[name] < 1):
+                raise ValueError(
+                    f"{path}:{node.lineno}: {name} must be a plain value, since the file is read without running it"
+                )
+    framework = constants.get("FRAMEWORK", imported[0] if imported else frameworks.DEFAULT.name)
+    if framework not in _FRAMEWORKS:
+        raise ValueError(f"{path}: FRAMEWORK is {' or '.join(frameworks.WITH_BACKEND)}; run any other as a command")
+    batch, unit = constants.get("BATCH"), constants.get("UNIT")
+    workload = Workload(name=path.stem, framework=_FRAMEWORKS[framework], file=str(path), batch=batch, unit=unit)
+    target = constants.get("TARGET", math.nan)
+    return workload, Quality(constants.get("METRIC", "quality"), target, constants.get("HIGHER_IS_BETTER", True))
+
+
+def _assignments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
+            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                names = getattr(target, "elts", [target])
+                values = getattr(statement.value, "elts", []) if len(names) > 1 else []
+                yield from zip(
+                    (getattr(name, "id", "") for name in names), values or [statement.value] * len(names), strict=False
+                )

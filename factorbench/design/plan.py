@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,7 +13,7 @@ from factorbench.design.factors.compiler import CUDA_GRAPHS
 from factorbench.design.layout import DeviceLayout
 from factorbench.design.model import Design, Workload
 from factorbench.design.parse import DesignFile, check_size
-from factorbench.design.resolving import ResolvedDesign, resolve_for_host
+from factorbench.design.resolving import resolve_for_host
 from factorbench.errors import BadInput
 from factorbench.frameworks import WITH_BACKEND
 from factorbench.hardware.host import Host
@@ -82,27 +82,34 @@ class Plan:
     def frameworks(self) -> list[str]:
         return sorted({entry.cell.framework.name for entry in self.entries} & WITH_BACKEND.keys())
 
+    def with_cells(self, change: Callable[[Cell], Cell]) -> "Plan":
+        """Return the plan with this change made to every cell, including those of the controls."""
+        groups = {
+            name: tuple(Entry(change(entry.cell), entry.role) for entry in entries)
+            for name, entries in self.groups.items()
+        }
+        return replace(self, groups=groups)
+
     def with_batches(self, multiples: Mapping[str, float]) -> "Plan":
-        """Return the plan with each named workload's batch multiplied, in all of its cells and controls."""
+        """Return the plan with each named workload's batch multiplied."""
 
-        def multiplied(entry: Entry) -> Entry:
-            if entry.workload not in multiples:
-                return entry
-            cell, multiple = entry.cell, multiples[entry.workload]
+        def multiplied(cell: Cell) -> Cell:
+            if (multiple := multiples.get(cell.definition.label)) is None:
+                return cell
             levels = {**cell.levels, "batch": str(round(multiple * int(cell.levels["batch"])))}
-            return replace(entry, cell=replace(cell, batch=round(multiple * cell.batch), levels=levels))
+            return replace(cell, batch=round(multiple * cell.batch), levels=levels)
 
-        return replace(self, groups={name: tuple(map(multiplied, entries)) for name, entries in self.groups.items()})
+        return self.with_cells(multiplied)
 
     def with_links(self, links: Iterable[Link]) -> "Plan":
         """Return the plan with each of these curves in the cells that emulate its link on its number of devices."""
         curves = {(link.name, link.devices): link for link in links}
 
-        def with_curve(entry: Entry) -> Entry:
-            curve = curves.get((entry.cell.link.name, entry.cell.devices)) if entry.cell.link else None
-            return replace(entry, cell=replace(entry.cell, link=curve)) if curve else entry
+        def with_curve(cell: Cell) -> Cell:
+            curve = curves.get((cell.link.name, cell.devices)) if cell.link else None
+            return replace(cell, link=curve) if curve else cell
 
-        return replace(self, groups={name: tuple(map(with_curve, entries)) for name, entries in self.groups.items()})
+        return self.with_cells(with_curve)
 
     def without_cuda_graphs(self, reasons: Mapping[str, str]) -> "Plan":
         """Return the plan with each named workload's `cudagraphs` cells skipped, for the reason given."""
@@ -167,15 +174,11 @@ def check_names(design: Design, groups: Collection[str]) -> list[str]:
     return [name + _CHECK for name in names if name in groups]
 
 
-def for_host(file: DesignFile, platform: str | None, host: Host) -> Plan:
-    """Plan a design on this host, under this process's environment."""
+def for_host(file: DesignFile, platform: str | None, host: Host, environment: Mapping[str, str] = os.environ) -> Plan:
+    """Plan a design on this host, with the GPUs that the environment leaves visible."""
     # Each agent has already left out the GPUs that its node hides from the job.
-    resolved = resolve_for_host(file, host, {} if host.others else os.environ, platform)
+    resolved = resolve_for_host(file, host, {} if host.others else environment, platform)
     check_size(resolved.design, "--blocks")
-    return make(resolved, host)
-
-
-def make(resolved: ResolvedDesign, host: Host) -> Plan:
     design, layout = resolved.design, DeviceLayout(resolved.design, (resolved.gpus, *resolved.other_gpus), host)
     groups: dict[str, tuple[Entry, ...]] = {}
     skipped: list[Skipped] = []

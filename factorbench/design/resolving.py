@@ -29,8 +29,7 @@ def resolve_for_host(
     if platform is not None and platform in file.refusals:
         raise BadInput(file.refusals[platform])
     if platform == "cpu" or "cuda" not in file.forms:
-        on_cpu = file.forms["cpu"]
-        return ResolvedDesign(on_cpu, (), () if _is_users_own(on_cpu) else (_rehearsal("This runs on the CPU"),))
+        return _on_cpu(file.forms["cpu"], "This runs on the CPU")
     if host.inventory.fault:
         raise RunFailed(
             f"the NVIDIA driver does not answer ({host.inventory.fault}); fix the driver, or pass --platform cpu"
@@ -63,12 +62,8 @@ def resolve_for_host(
     if platform == "cuda" or "cpu" not in file.forms:
         fix = f" ({file.refusals['cpu']})" if "cpu" in file.refusals else "; --platform cpu runs the CPU analogue"
         raise BadInput(f"{file.place}: on CUDA the design needs {shortage}{fix}")
-    if _is_users_own(file.forms["cpu"]):
-        notes = (f"The design needs {shortage}, so it runs on the CPU.",) if needed > 1 else ()
-        return ResolvedDesign(file.forms["cpu"], (), notes)
-    return ResolvedDesign(
-        file.forms["cpu"], (), (_rehearsal(f"The CUDA form needs {shortage}, so this is the CPU analogue"),)
-    )
+    note = f"The design needs {shortage}, so it runs on the CPU." if needed > 1 else None
+    return _on_cpu(file.forms["cpu"], f"The CUDA form needs {shortage}, so this is the CPU analogue", note)
 
 
 def _without_real_links(design: Design) -> Design | None:
@@ -103,13 +98,11 @@ def _alike(node: Host, gpus: Sequence[Gpu], first: Host) -> tuple[Gpu, ...]:
     return tuple(chosen)
 
 
-def _is_users_own(design: Design) -> bool:
-    """Return whether the design runs only the user's code and compares no links, so that it stands in for nothing."""
-    return all(workload.is_own for workload in design.workloads) and "interconnect" not in design.factors
-
-
-def _rehearsal(start: str) -> str:
-    return f"{start}: real training, but it says nothing about GPUs or NVLink."
+def _on_cpu(design: Design, why: str, note_if_own: str | None = None) -> ResolvedDesign:
+    # A design that runs only the user's code and compares no links stands in for nothing.
+    is_own = all(workload.is_own for workload in design.workloads) and "interconnect" not in design.factors
+    note = note_if_own if is_own else f"{why}: real training, but it says nothing about GPUs or NVLink."
+    return ResolvedDesign(design, (), (note,) if note else ())
 
 
 def _on_one_gpu(design: Design) -> Design | None:

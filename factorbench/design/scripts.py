@@ -6,6 +6,7 @@ It follows Python's imports and the words of shell scripts. docs/running.md says
 
 import ast
 import contextlib
+import hashlib
 import itertools
 import os
 import re
@@ -17,7 +18,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from factorbench.design import own_file
 from factorbench.design.model import Command, Design, Workload, placeholders_in, value_of
 from factorbench.errors import BadInput
 
@@ -40,6 +40,11 @@ _SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")
 """The folders of the operating system's programs, which may differ harmlessly between the nodes of a cluster."""
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def with_checksums(workload: Workload, design: Design) -> Workload:
     """Return the workload with the checksums of its own files."""
     if workload.file:
@@ -54,7 +59,7 @@ def with_checksums(workload: Workload, design: Design) -> Workload:
     released, unreleased = dict[str, str](), dict[str, str]()
     for path, may_release in sorted(search.files.items()):
         with contextlib.suppress(OSError):
-            (released if may_release else unreleased)[str(path)] = own_file.digest(path)
+            (released if may_release else unreleased)[str(path)] = sha256(path)
     return workload.model_copy(update={"sha256": released, "unreleased_sha256": unreleased})
 
 

@@ -98,3 +98,10 @@ def folder_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w .+-]{0,79}", text):
         raise ValueError(f"{text!r} will name a folder, so use up to 80 letters, digits, spaces and . _ + -")
     return text
+
+
+def regular_expression(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error})") from None

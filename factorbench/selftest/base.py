@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import factorbench
 from factorbench.conductor.blocks import conduct
 from factorbench.conductor.preparing import preflight, resume
-from factorbench.design import parse, plan, resolving
+from factorbench.design import parse, plan
 from factorbench.hardware import topology
 from factorbench.hardware.host import this_host
 from factorbench.store.reader import Run, attempts_of
@@ -105,7 +105,7 @@ class Tester:
         inventory = dataclasses.replace(self.host.inventory, gpus=twice, links={(0, 1): "PIX"})
         host = dataclasses.replace(self.host, inventory=inventory, interpreters={"torch": str(interpreter)})
         file = parse.from_values(self._whole({"schedule": "solo", **design}))
-        self._note_skipped_cells(planned := plan.make(resolving.resolve_for_host(file, host, {}, "cuda"), host))
+        self._note_skipped_cells(planned := plan.for_host(file, "cuda", host, {}))
         record = resume.new_record(planned, preflight.check(alone, os.environ), [])
         conduct(planned, record, file.text, folder := self.new_folder(), os.environ, None)
         return factorbench.load(folder)

@@ -12,7 +12,7 @@ from benchmarks import stopping_rule
 from factorbench import analysis
 from factorbench.analysis.estimating import intervals
 from factorbench.conductor import budget
-from factorbench.design.stopping import Convergence
+from factorbench.design.model import Convergence
 from factorbench.errors import BadInput
 from tests import support
 from tests.support import BRIEF, command, planned

@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from factorbench.design import own_file
 from factorbench.design.model import Design
 from factorbench.design.plan import Group
-from factorbench.design.scripts import SCRIPT_SUFFIXES
+from factorbench.design.scripts import SCRIPT_SUFFIXES, sha256
 from factorbench.errors import RunFailed
 from factorbench.store import folder, writer
 from factorbench.store.records import RUN_FILE
@@ -64,7 +63,7 @@ def _checksums(design: Design) -> dict[str, str]:
 def _changed(checksums: Mapping[str, str]) -> list[str]:
     def has_changed(file: str) -> bool:
         try:
-            return own_file.digest(Path(file)) != checksums[file]
+            return sha256(Path(file)) != checksums[file]
         except OSError:
             return True
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from factorbench.conductor import progress
 from factorbench.conductor.measuring import pacing
+from factorbench.design.factors.base import Cell
 from factorbench.design.model import Timing
-from factorbench.design.plan import Entry, Plan
+from factorbench.design.plan import Plan
 from factorbench.store import folder, writer
 from factorbench.store.folder import Attempt
 from factorbench.store.records import SmokeEstimate, Trial
@@ -18,22 +19,19 @@ _FEW_STEPS = Timing(seconds=1, turn_seconds=1, lead_in_seconds=0, warm_up_second
 def shortened(plan: Plan) -> Plan:
     design = plan.design
     brief = design.model_copy(update={"blocks": 1, "solo_blocks": 0, "timing": _FEW_STEPS})
-    groups = {name: tuple(map(_briefly, entries)) for name, entries in plan.groups.items()}
     note = "A smoke test: its few steps are too short to compare."
     if any(map(design.finds_batch, design.workloads)):
         note += " `batch: auto` only halves a batch that does not fit, so the estimate leaves out its larger batches."
-    return dataclasses.replace(plan, design=brief, groups=groups, notes=(*plan.notes, note), grows_batches=False)
+    return dataclasses.replace(plan.with_cells(_briefly), design=brief, notes=(*plan.notes, note), grows_batches=False)
 
 
-def _briefly(entry: Entry) -> Entry:
-    """Return the entry changed so that a trial that trains to a target stops after one evaluation."""
-    workload = entry.cell.definition
+def _briefly(cell: Cell) -> Cell:
+    """Return the cell changed so that a trial that trains to a target stops after one evaluation."""
+    workload = cell.definition
     if workload.goal is None:
-        return entry
+        return cell
     goal = workload.goal.model_copy(update={"every_steps": 6, "cap_seconds": 1e-6})
-    return dataclasses.replace(
-        entry, cell=dataclasses.replace(entry.cell, definition=workload.model_copy(update={"goal": goal}))
-    )
+    return dataclasses.replace(cell, definition=workload.model_copy(update={"goal": goal}))
 
 
 def record_estimate(plan: Plan, path: Path, wall_seconds: float) -> None:
