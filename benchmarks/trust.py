@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -61,7 +60,7 @@ def false_alarms(scale: float) -> Iterator[Row]:
         design = f"{_IDENTICAL}seed: {seed}\n"
         plan = in_process.planned(design)
         with tempfile.TemporaryDirectory() as folder:
-            conduct(plan, resume.new_record(plan, in_process.NO_SOFTWARE, []), design, Path(folder), os.environ, None)
+            conduct(plan, resume.new_record(plan, in_process.NO_SOFTWARE, []), design, Path(folder))
             (effect,) = main_effects(factorbench.load(folder)).to_dict("records")
         wrong += effect["verdict"] in ("slower", "faster")
         significant += effect["p"] < 0.05

@@ -3,12 +3,11 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from factorbench.conductor import progress
-from factorbench.conductor.cluster import jobs, slurm
+from factorbench.conductor.cluster import slurm
 from factorbench.conductor.conducting import Conductor
 from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import resume
@@ -73,7 +72,7 @@ def run(
     if isinstance(design, Mapping):
         file, line = parse.from_values(design), None
     elif isinstance(design, str | os.PathLike):
-        file, line = parse.read(os.fspath(design)), jobs.CommandLine("run", [os.fspath(design)], {})
+        file, line = parse.read(os.fspath(design)), slurm.CommandLine("run", [os.fspath(design)], {})
     else:
         raise BadInput(f"a design is a path, the name of a bundled design or a dict, not a {type(design).__name__}")
     ended = carry_out(file, options, line)
@@ -84,25 +83,13 @@ def run(
     return ended.load()
 
 
-@dataclass(frozen=True)
-class EndedRun:
-    path: Path | None
-    """The run folder. It is None only for a submitted smoke test that never began."""
-    job_status: int | None = None
-    """The exit status of the Slurm job, if one was submitted. The job has printed the result itself."""
-
-    def load(self) -> "Run":
-        # pandas is imported only now, so that the first trial starts sooner.
-        from factorbench.store.reader import load
-
-        assert self.path is not None
-        return load(self.path)
-
-
 def carry_out(
-    file: DesignFile, options: RunOptions, line: jobs.CommandLine | None, resumes_after_deadline: bool = True
-) -> EndedRun:
-    """Run a design on this host, in the present Slurm job, or in a new job that runs `line`."""
+    file: DesignFile, options: RunOptions, line: slurm.CommandLine | None, resumes_after_deadline: bool = True
+) -> Conductor:
+    """Run a design on this host, in the present Slurm job, or in a new job that runs `line`.
+
+    The conductor that is returned says how the run ended.
+    """
     deadline = None if options.deadline is None else time.monotonic() + options.deadline
     if options.out is not None:
         writer.check_usable(options.out)
@@ -110,15 +97,14 @@ def carry_out(
     try:
         if options.launcher == "local":
             conductor.measure(this_host(), deadline)
-        elif allocation := slurm.allocation(os.environ):
+        elif allocation := slurm.present_allocation(os.environ):
             if options.sbatch is not None:
                 raise BadInput(f"sbatch's options are for submitting, and this already runs in job {allocation.job}")
-            jobs.measure(conductor, allocation, deadline)
+            slurm.measure(conductor, allocation, deadline)
         elif line is None:
             raise BadInput("a submitted job reads its design from a file, so save the dict as YAML and pass that path")
         else:
-            status = jobs.submit(conductor, line)
-            return EndedRun(conductor.path, status)
+            conductor.job_status = slurm.submit(conductor, line)
     except KeyboardInterrupt:
         progress.say(f"Interrupted.{resume.advice(conductor.path)}")
         raise
@@ -131,7 +117,7 @@ def carry_out(
         if options.smoke or not resume.has_results(conductor.path):
             raise RunFailed(f"{stop}. Nothing was measured; a longer --deadline gives it more time.")
         progress.say(f"The run stops, since {stop}.")
-    return EndedRun(conductor.path)
+    return conductor
 
 
 def _assess(path: Path) -> Mapping[str, Convergence]:

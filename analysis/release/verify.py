@@ -32,6 +32,7 @@ from factorbench.design.scripts import sha256
 from factorbench.errors import BadInput
 from factorbench.readers import json_text
 from factorbench.store import evidence
+from factorbench.store.folder import DAMAGE
 from factorbench.store.reader import Run, attempts_of, damage_of, record_of
 from factorbench.store.records import RUN_FILE
 
@@ -39,8 +40,6 @@ Columns = dict[str, list[str]]
 """A CSV file's cells as text, under the names of their columns."""
 
 _TOP_FILES = (README, PACKAGE, CITATION, *(f"tables/{name}.csv" for name in TABLE_NAMES))
-_DAMAGE = (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
-"""The errors that reading a file can raise once someone has edited it, since any value may then stand anywhere."""
 
 
 def faults(root: Path) -> list[str]:
@@ -57,7 +56,7 @@ def faults(root: Path) -> list[str]:
         verify_format_1.add_method(package)
         release_format, method = package["factorbench"]["format"], package["factorbench"]["method"]
         is_newer = release_format > RELEASE_FORMAT or method > METHOD_VERSION
-    except _DAMAGE as error:
+    except DAMAGE as error:
         return [f"{PACKAGE}: {_unreadable(error)}"]
     if is_newer:
         raise BadInput(f"{root}: a newer release than this factorbench reads; upgrade it")
@@ -77,7 +76,7 @@ def _checked(place: str, check: Iterator[str]) -> list[str]:
     problems: list[str] = []
     try:
         problems.extend(check)
-    except (*_DAMAGE, csv.Error, yaml.YAMLError) as error:
+    except (*DAMAGE, csv.Error, yaml.YAMLError) as error:
         problems.append(f"{place}: {_unreadable(error)}")
     return problems
 

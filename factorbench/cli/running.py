@@ -77,7 +77,7 @@ def run_and_show(
 ) -> NoReturn:
     """Run a design, print its result and exit. A submitted job repeats the command of `context` with `arguments`."""
     from factorbench import experiment
-    from factorbench.conductor.cluster.jobs import CommandLine
+    from factorbench.conductor.cluster.slurm import CommandLine
     from factorbench.store.writer import JOB_STATUS
 
     if options.smoke and (presentation.fail_if or presentation.markdown):

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from factorbench.conductor import budget, waiting
+from factorbench.conductor import waiting
 from factorbench.conductor.launching import environment, scratch
 from factorbench.conductor.launching.compile_caches import CompileCaches
 from factorbench.conductor.launching.launcher import Launcher, Workloads
@@ -19,9 +20,9 @@ from factorbench.conductor.measuring import secrets
 from factorbench.conductor.measuring.group import Context
 from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.conductor.preparing import preflight, preparation, resume
-from factorbench.conductor.progress import Bar, duration
+from factorbench.conductor.progress import Bar, duration, forecast
 from factorbench.design.model import Assess, Convergence
-from factorbench.design.plan import Group, Plan
+from factorbench.design.plan import Group, Plan, check_names
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import snapshot
 from factorbench.store import folder, writer
@@ -38,8 +39,7 @@ def conduct(
     record: RunRecord,
     design_text: str,
     path: Path,
-    inherited: Mapping[str, str],
-    deadline: float | None,
+    deadline: float | None = None,
     open_pool: OpenPool | None = None,
     on_block: Callable[[int], None] = lambda _: None,
     assess: Assess = lambda _: {},
@@ -52,19 +52,19 @@ def conduct(
     scratch.sweep()
 
     def local(names: Workloads, timeout_seconds: float) -> NodePool:
-        return LocalPool(Launcher(plan.host.interpreters, names, timeout_seconds), inherited)
+        return LocalPool(Launcher(plan.host.interpreters, names, timeout_seconds), os.environ)
 
     def save(current: RunRecord) -> None:
         writer.write_record(path, redactor.record(current), redactor.design_text(design_text))
 
     with writer.locked(path):
         try:
-            redactor = Redactor.of_design(plan.design, inherited)
-            record = _resumed(path, redactor.record(record), plan, inherited)
+            redactor = Redactor.of_design(plan.design, os.environ)
+            record = _resumed(path, redactor.record(record), plan)
             secrets.check_unchanged(path, redactor.design_secrets)
             save(record := record.model_copy(update={"interrupted": True}))
             files = FileRules(plan.design, path.parent)
-            context = Context(plan, record.software, inherited, files=files, redactor=redactor)
+            context = Context(plan, record.software, os.environ, files=files, redactor=redactor)
             pool = (open_pool or local)(_built_in_workloads(plan), plan.design.timeout_seconds)
             with (
                 CompileCaches(plan.design) as context.compile_caches,
@@ -82,16 +82,13 @@ def conduct(
 
 @contextlib.contextmanager
 def _noting_an_orderly_end(path: Path) -> Iterator[None]:
-    def note() -> None:
-        writer.replace_record(path, folder.read_record(path).model_copy(update={"interrupted": False}))
-
     try:
         yield
     except waiting.DeadlinePassed:
         writer.remove_unfinished_groups(path)
-        note()
+        writer.update_record(path, interrupted=False)
         raise
-    note()
+    writer.update_record(path, interrupted=False)
 
 
 def _built_in_workloads(plan: Plan) -> Workloads:
@@ -102,14 +99,10 @@ def _built_in_workloads(plan: Plan) -> Workloads:
     }
 
 
-def _resumed(path: Path, record: RunRecord, plan: Plan, inherited: Mapping[str, str]) -> RunRecord:
+def _resumed(path: Path, record: RunRecord, plan: Plan) -> RunRecord:
     if not (path / RUN_FILE).exists():
-        return record.model_copy(
-            update={
-                "snapshot": snapshot.take(plan.host, environment.recorded(inherited)),
-                "roofs": preflight.roofs(plan, inherited),
-            }
-        )
+        facts = snapshot.take(plan.host, environment.recorded(os.environ))
+        return record.model_copy(update={"snapshot": facts, "roofs": preflight.roofs(plan, os.environ)})
     old = folder.read_record(path)
     if changed := resume.differences(old, record):
         raise BadInput(f"{path}: holds another run, so choose a new --out: " + "; ".join(changed))
@@ -187,14 +180,18 @@ class _BlockLoop:
         bar.leave_out(_trials_in(later) - _trials_in(kept))
         if kept and forecasts:
             seconds_left = None if self.deadline is None else self.deadline - time.monotonic()
-            for sentence in budget.forecast(plan, precisions, kept, trial_seconds, seconds_left):
+            for sentence in forecast(plan, precisions, kept, trial_seconds, seconds_left):
                 bar.say(sentence)
         return kept
 
     def _record_stops(self, precisions: Mapping[str, Convergence]) -> dict[str, int]:
-        stopped, record = budget.stopped_groups(self.context.plan, precisions), folder.read_record(self.path)
-        if stopped != record.stopped:
-            writer.replace_record(self.path, record.model_copy(update={"stopped": stopped}))
+        """Store and return the last block of each group whose workload has reached the design's `until`."""
+        plan = self.context.plan
+        reached = {label: precision.blocks for label, precision in precisions.items() if precision.is_reached}
+        groups = [*plan.groups, *check_names(plan.design, plan.groups)]
+        stopped = {group: reached[plan.workload_of(group)] for group in groups if plan.workload_of(group) in reached}
+        if stopped != folder.read_record(self.path).stopped:
+            writer.update_record(self.path, stopped=stopped)
         return stopped
 
     def _run_block(self, block: list[Group], bar: Bar) -> None:

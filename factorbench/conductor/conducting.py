@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from factorbench.conductor import progress, waiting
 from factorbench.conductor.blocks import OpenPool, conduct
@@ -19,6 +20,9 @@ from factorbench.hardware.host import Host
 from factorbench.store import writer
 from factorbench.store.redaction import Redactor
 
+if TYPE_CHECKING:
+    from factorbench.store.reader import Run
+
 
 @dataclass
 class Conductor:
@@ -29,7 +33,9 @@ class Conductor:
     resumes_after_deadline: bool
     """Whether a run without `out` goes on with one that its deadline ended, and not only with an interrupted one."""
     path: Path | None = None
-    """The run folder, once it is chosen."""
+    """The run folder, once it is chosen. It stays None for a submitted smoke test that never began."""
+    job_status: int | None = None
+    """The exit status of the Slurm job, if one was submitted. The job has printed the result itself."""
     blocks_done: int = 0
     """The number of blocks that this process has finished."""
     awaited: str | None = None
@@ -46,6 +52,13 @@ class Conductor:
             self.awaited = redactor.text(str(passed))
             return False
 
+    def load(self) -> "Run":
+        # pandas is imported only now, so that the first trial starts sooner.
+        from factorbench.store.reader import load
+
+        assert self.path is not None
+        return load(self.path)
+
     def _measure(self, full_plan: Plan, redactor: Redactor, deadline: float | None, open_pool: OpenPool | None) -> bool:
         out, is_smoke_test = self.options.out, self.options.smoke
         plan = smoke.shortened(full_plan) if is_smoke_test else full_plan
@@ -58,16 +71,18 @@ class Conductor:
                 full_plan = for_host(self.file, self.options.platform, replace(plan.host, unusable=software.unusable))
                 plan = smoke.shortened(full_plan) if is_smoke_test else full_plan
             record = resume.new_record(plan, software, cautions)
-            self._warn_of_secrets(len(redactor.design_secrets))
+            if count := len(redactor.design_secrets):
+                progress.warn(
+                    f"{self.file.place} holds what looks like {'a secret' if count == 1 else f'{count} secrets'}. "
+                    "The run folder shows REDACTED-1 and so on instead; it is safer to set a secret in the shell"
+                )
             if is_smoke_test:
                 self.path = resume.numbered_folders(out or resume.RUNS, writer.SMOKE)[-1]
             else:
                 self.path = out or resume.default_folder(plan, record, redactor, self.resumes_after_deadline)
             progress.say(f"Running {plan.design.name} in {self.path}")
             begun = time.monotonic()
-            finished = conduct(
-                plan, record, self.file.text, self.path, os.environ, deadline, open_pool, self._count, self.assess
-            )
+            finished = conduct(plan, record, self.file.text, self.path, deadline, open_pool, self._count, self.assess)
         if is_smoke_test:
             smoke.record_estimate(full_plan, self.path, time.monotonic() - begun)
         return finished
@@ -86,10 +101,3 @@ class Conductor:
             raise error_type("\n  ".join([f"{self.file.place}: no cell can run here", *reasons]))
         for caution in (*cautions, *(f"some cells are skipped; {reason}" for reason in reasons)):
             progress.warn(caution)
-
-    def _warn_of_secrets(self, count: int) -> None:
-        if count:
-            progress.warn(
-                f"{self.file.place} holds what looks like {'a secret' if count == 1 else f'{count} secrets'}. "
-                "The run folder shows REDACTED-1 and so on instead; it is safer to set a secret in the shell"
-            )

@@ -1,14 +1,16 @@
-"""Shows a run's progress: as a bar in a terminal or in Jupyter, and otherwise as a line for each block."""
+"""Shows how far a run is, and forecasts the rest. It draws a bar in a terminal or in Jupyter, and otherwise prints."""
 
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from factorbench.design.model import Convergence
+from factorbench.design.plan import Group, Plan
 from factorbench.store.records import Trial
 
 _NOTEBOOK_BAR_WIDTH = 30
@@ -39,12 +41,12 @@ class _Lines:
     def __init__(self) -> None:
         self._spoke_at = time.monotonic()
 
-    def has_been_silent(self) -> bool:
-        return time.monotonic() - self._spoke_at > _SILENT_SECONDS
+    def say_if_silent(self, line: str) -> None:
+        if time.monotonic() - self._spoke_at > _SILENT_SECONDS:
+            self.say(line)
 
     def draw(self, done: int, total: int, text: str) -> None:
-        if self.has_been_silent():
-            self.say(f"{done} of {total} trials, {text}")
+        self.say_if_silent(f"{done} of {total} trials, {text}")
 
     def say(self, line: str) -> None:
         self._spoke_at = time.monotonic()
@@ -56,8 +58,7 @@ class _Lines:
 
 def now_and_then() -> Callable[[str], None]:
     """Return a function that prints a line only if it has printed none for a while."""
-    lines = _Lines()
-    return lambda line: lines.say(line) if lines.has_been_silent() else None
+    return _Lines().say_if_silent
 
 
 class _Terminal(_Lines):
@@ -164,3 +165,58 @@ class Bar:
         ahead = (self._advanced - self._begun) / self._done * (self._expected() - self._done)
         left = duration(max(0, ahead - (time.monotonic() - self._advanced)))
         return f"at most {left} left" if self._may_end_early else f"{left} left"
+
+
+def forecast(
+    plan: Plan,
+    precisions: Mapping[str, Convergence],
+    blocks_left: Sequence[Sequence[Group]],
+    trial_seconds: float,
+    seconds_to_deadline: float | None,
+) -> Iterator[str]:
+    """Say how long the rest will take at `trial_seconds` for each trial, and what precision the deadline allows."""
+    design, groups = plan.design, [group for block in blocks_left for group in block]
+    needed = {label: _blocks_needed(plan, precision) for label, precision in precisions.items()}
+    expected = [group for group in groups if group.block <= (needed.get(plan.workload_of(group.name)) or design.blocks)]
+    longest, likely = (trial_seconds * sum(len(group.entries) for group in some) for some in (groups, expected))
+    # Where the precision needs longer than the deadline allows, the last sentence explains that.
+    if seconds_to_deadline is not None and design.until and (likely <= seconds_to_deadline or not any(needed.values())):
+        longest = min(longest, max(0, seconds_to_deadline))
+    if design.until is None or not any(needed.values()):
+        yield f"The rest of the run will take {'about' if design.until is None else 'at most'} {duration(longest)}."
+    else:
+        counts = ", ".join(f"{label} {count}" for label, count in needed.items() if count)
+        yield (
+            f"By the noise so far, ±{100 * design.until:g}% will take about {duration(likely)} more, and the run at "
+            f"most {duration(longest)}. Blocks in all: {counts}."
+        )
+    if seconds_to_deadline is not None and likely > seconds_to_deadline:
+        yield _what_the_deadline_buys(precisions, expected, seconds_to_deadline / trial_seconds)
+
+
+def _blocks_needed(plan: Plan, precision: Convergence) -> int | None:
+    """Return the blocks after which a workload is expected to stop, or None if its noise is still unknown."""
+    design = plan.design
+    if design.until is None or design.first_stage is None or math.isnan(precision.half_width_after(design.blocks)):
+        return None
+    if precision.is_reached:
+        return precision.blocks
+    candidates = range(max(design.first_stage, precision.blocks + 1), design.blocks)
+    return next((count for count in candidates if precision.half_width_after(count) <= design.until), design.blocks)
+
+
+def _what_the_deadline_buys(precisions: Mapping[str, Convergence], groups: Sequence[Group], trials: float) -> str:
+    """`trials` is the number that fit before the deadline, which is fewer than the `groups` hold."""
+    for group in groups:
+        if (trials := trials - len(group.entries)) < 0:
+            break
+    blocks = group.block if group.check else group.block - 1
+    if blocks < 2:
+        return "The deadline allows only one block, which is too few for an interval over blocks."
+    start = f"The deadline allows about {blocks} blocks"
+    widths = {label: precision.half_width_after(blocks) for label, precision in precisions.items()}
+    widths = {label: width for label, width in widths.items() if not math.isnan(width)}
+    if not widths:
+        return f"{start}. The second block will show how precise they can be."
+    widest = max(widths, key=widths.__getitem__)
+    return f"{start}, which should give intervals of about ±{100 * widths[widest]:.2g}% ({widest}'s are the widest)."

@@ -107,7 +107,7 @@ class Tester:
         file = parse.from_values(self._whole({"schedule": "solo", **design}))
         self._note_skipped_cells(planned := plan.for_host(file, "cuda", host, {}))
         record = resume.new_record(planned, preflight.check(alone, os.environ), [])
-        conduct(planned, record, file.text, folder := self.new_folder(), os.environ, None)
+        conduct(planned, record, file.text, folder := self.new_folder())
         return factorbench.load(folder)
 
 

@@ -1,5 +1,6 @@
 """Derives a trial's evidence from its record and its logs alone."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
@@ -15,20 +16,11 @@ from factorbench.store.records import Trial
 
 def derive(trial: Trial, logs: Path) -> dict[str, Evidence]:
     files = sorted(logs.glob("nccl.*.log"))
-    readings = TrialReadings(
-        ranks=trial.ranks,
-        steps=trial.steps,
-        seconds=trial.seconds,
-        skipped_steps=trial.skipped_steps,
-        socket_bytes=trial.socket_bytes,
-        shm_bytes=trial.shm_bytes,
-        nvlink_bytes=trial.nvlink_bytes,
-        nccl=nccl_log.parse(itertools.chain.from_iterable(map(text.lines, files))) if files else None,
-        graph_launches_per_step=trial.graph_launches_per_step,
-        counters=trial.counters,
-        program=trial.program,
-        printed=_printed(trial, logs),
-    )
+    nccl = nccl_log.parse(itertools.chain.from_iterable(map(text.lines, files))) if files else None
+    # A trial stores each of the other readings under the same name.
+    names = {field.name for field in dataclasses.fields(TrialReadings)} - {"nccl", "printed"}
+    stored = {name: getattr(trial, name) for name in names}
+    readings = TrialReadings(**stored, nccl=nccl, printed=_printed(trial, logs))
     return migration.judge(trial.cell, readings, trial.evidence_rules)
 
 

@@ -15,8 +15,8 @@ from factorbench.store import migration
 from factorbench.store.records import FORMAT, GROUPS, RUN_FILE, SPARE_RUN_FILE, TABLES, TRIALS_FILE, RunRecord, Trial
 
 PARTIAL = ".partial"
-_DAMAGE = (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
-"""The errors that reading a damaged record can raise, since any value may then stand anywhere."""
+DAMAGE = (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
+"""The errors that reading a damaged or edited file can raise, since any value may then stand anywhere."""
 
 
 class GroupRecord(BaseModel):
@@ -43,11 +43,7 @@ class Attempt:
         return any(trial.status == "abandoned" for trial in self.trials)
 
 
-def read_record(folder: Path) -> RunRecord:
-    return _read_record(record_file(folder))
-
-
-def record_file(folder: Path) -> Path:
+def _record_file(folder: Path) -> Path:
     """Return the path of the run's record, or that of its spare copy if the record is no longer valid JSON."""
     for name in (RUN_FILE, SPARE_RUN_FILE):
         with contextlib.suppress(OSError, ValueError):
@@ -56,8 +52,8 @@ def record_file(folder: Path) -> Path:
     return folder / RUN_FILE
 
 
-def _read_record(path: Path) -> RunRecord:
-    folder = path.parent
+def read_record(folder: Path) -> RunRecord:
+    path = _record_file(folder)
     if not path.is_file():
         raise BadInput(f"{folder}: " + (f"not a run folder: no {RUN_FILE}" if folder.exists() else "no such folder"))
     try:
@@ -67,21 +63,21 @@ def _read_record(path: Path) -> RunRecord:
         return RunRecord.model_validate(migration.of_run(fields))
     except BadInput:
         raise
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise BadInput(f"{path}: damaged, or not a factorbench run ({_cause(error)})") from error
 
 
 def read_attempts(folder: Path) -> tuple[list[Attempt], list[str]]:
     """Return the committed attempts, and a warning for each damaged part of the folder."""
     attempts, damaged = [], []
-    if record_file(folder).name == SPARE_RUN_FILE:
+    if _record_file(folder).name == SPARE_RUN_FILE:
         damaged.append(f"{RUN_FILE} is damaged, and its copy {SPARE_RUN_FILE} is read in its place")
     groups = list(committed(folder))
     run_format = read_record(folder).format if groups else FORMAT
     for attempt_folder in groups:
         try:
             attempts.append(_read_attempt(attempt_folder, run_format))
-        except _DAMAGE as error:
+        except DAMAGE as error:
             damaged.append(f"{GROUPS}/{attempt_folder.name} is damaged and left out ({_cause(error)})")
     return attempts, damaged
 

@@ -72,6 +72,10 @@ def replace_record(path: Path, record: RunRecord) -> None:
         _replace(path / name, _json(record.model_dump(), indent=1) + "\n")
 
 
+def update_record(path: Path, **changes: object) -> None:
+    replace_record(path, folder.read_record(path).model_copy(update=changes))
+
+
 def write_record(path: Path, record: RunRecord, design_text: str) -> None:
     replace_record(path, record)
     # The design file is written only once. Its spare copy tells a truncated file from a design that was extended.

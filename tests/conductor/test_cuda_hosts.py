@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from factorbench.analysis import main_effects
-from factorbench.conductor.cluster import jobs, slurm
+from factorbench.conductor.cluster import slurm
 from factorbench.conductor.launching import failure
 from factorbench.design import factors, parse
 from factorbench.design.factors.base import TrialReadings
@@ -250,7 +250,7 @@ def test_a_kernel_is_first_called_in_its_first_step_and_not_when_it_is_built():
 )
 def test_only_an_option_that_asks_for_gpus_replaces_the_request_for_them(own, asks):
     design = parse.parse(PAIR, "study.yaml").forms["cuda"]
-    assert ("--gpus-per-node=2" in jobs.resources(design, own)) == asks
+    assert ("--gpus-per-node=2" in slurm.resources(design, own)) == asks
 
 
 @pytest.mark.parametrize("finished", [True, False])
@@ -261,13 +261,13 @@ def test_a_job_that_outlived_a_kill_for_memory_has_not_failed(monkeypatch, tmp_p
         return "7" if program == "sbatch" else "JobState=OUT_OF_MEMORY ExitCode=0:125"
 
     monkeypatch.setattr(slurm, "call", call)
-    monkeypatch.setattr(jobs.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(slurm.signal, "signal", lambda *_: None)
     design = parse.parse(PAIR, "study.yaml").forms["cuda"]
     if finished:
-        assert jobs._submit_and_follow(design, [], [], tmp_path) == 0
+        assert slurm._submit_and_follow(design, [], [], tmp_path) == 0
     else:
         with pytest.raises(RunFailed, match="OUT_OF_MEMORY"):
-            jobs._submit_and_follow(design, [], [], tmp_path)
+            slurm._submit_and_follow(design, [], [], tmp_path)
 
 
 @pytest.mark.parametrize(

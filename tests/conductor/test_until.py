@@ -11,7 +11,7 @@ import factorbench
 from benchmarks import stopping_rule
 from factorbench import analysis
 from factorbench.analysis.estimating import intervals
-from factorbench.conductor import budget
+from factorbench.conductor import progress
 from factorbench.design.model import Convergence
 from factorbench.errors import BadInput
 from tests import support
@@ -139,7 +139,7 @@ def test_the_forecast_gives_the_duration_and_what_the_deadline_buys():
         "resnet50": Convergence(1, False, lambda blocks: 0.001),
     }
     # ncf needs 8 more blocks and resnet50 3, each of two trials. Five blocks in all need 14 more trials.
-    duration, deadline = budget.forecast(plan, precisions, later, 30, 15 * 30)
+    duration, deadline = progress.forecast(plan, precisions, later, 30, 15 * 30)
     assert all(text in duration for text in ("about 11 min more", "at most 22 min", "ncf 9, resnet50 4"))
     assert all(text in deadline for text in ("about 5 blocks", "±2.7%", "ncf"))
 

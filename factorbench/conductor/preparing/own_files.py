@@ -47,8 +47,7 @@ def unchanged(group: Group, into: Path) -> Iterator[None]:
         changed = _changed(watched)
         written = [file for file in changed if group.block == 1 and _is_output(file, record.design)]
         if written:
-            record.written_files = (*record.written_files, *written)
-            writer.replace_record(run, record)
+            writer.update_record(run, written_files=(*record.written_files, *written))
     if edited := [file for file in changed if file not in written]:
         raise RunFailed(
             f"{', '.join(edited)} changed while the run was going on, so it stops. "

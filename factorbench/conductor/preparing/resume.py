@@ -137,16 +137,10 @@ def blocks_left(plan: Plan, attempts: Sequence[folder.Attempt], stopped: Mapping
             # A workload that is precise enough without a failed trial does not repeat it.
             if not attempt or (attempt.sound < len(attempt.trials) and group.name not in stopped)
         ]
-        block_allocation = next(
-            (attempt.trials[0].allocation for attempt in block_attempts if attempt), this_allocation
-        )
-        same_job = (
-            block_allocation is not None
-            and this_allocation is not None
-            and block_allocation.partition(".")[0] == this_allocation.partition(".")[0]
-        )
-        if lacking and not (all(block_attempts) and same_job and block_allocation != this_allocation):
-            left.append(lacking if block_allocation == this_allocation else block)
+        begun_in = next((attempt.trials[0].allocation for attempt in block_attempts if attempt), this_allocation)
+        same_job = begun_in and this_allocation and begun_in.partition(".")[0] == this_allocation.partition(".")[0]
+        if lacking and not (all(block_attempts) and same_job and begun_in != this_allocation):
+            left.append(lacking if begun_in == this_allocation else block)
     return left
 
 

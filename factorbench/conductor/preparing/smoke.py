@@ -43,8 +43,7 @@ def record_estimate(plan: Plan, path: Path, wall_seconds: float) -> None:
     seconds, blocks = once + estimate_seconds(plan, tried, wall_seconds - once), plan.design.blocks
     bound = "up to" if plan.design.measure == "quality" else "about"
     sentence = f"Estimated duration of all {blocks} blocks: {bound} {progress.duration(seconds)}."
-    record.smoke_estimate = SmokeEstimate(blocks=blocks, seconds=seconds, sentence=sentence)
-    writer.replace_record(path, record)
+    writer.update_record(path, smoke_estimate=SmokeEstimate(blocks=blocks, seconds=seconds, sentence=sentence))
 
 
 def estimate_seconds(plan: Plan, tried: Sequence[Attempt], wall_seconds: float) -> float:

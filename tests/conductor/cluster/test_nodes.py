@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from factorbench.conductor.cluster import jobs, slurm, wire
+from factorbench.conductor.cluster import slurm, wire
 from factorbench.conductor.launching import environment
 from factorbench.design import factors
 from factorbench.design.factors.base import TrialReadings
@@ -215,12 +215,12 @@ def test_squeues_time_left_is_read_as_seconds(text, seconds):
 )
 def test_a_job_asks_for_what_the_design_needs_unless_the_user_says(fixed, sbatch_options, asked):
     design = planned(f"workloads: ncf\nfixed: {{{fixed}}}", host(4)).design
-    assert jobs.resources(design, sbatch_options.split()) == asked.split()
+    assert slurm.resources(design, sbatch_options.split()) == asked.split()
 
 
 def test_auto_needs_to_be_told_the_nodes():
     with pytest.raises(BadInput, match="--nodes=2 --gpus-per-node=4"):
-        jobs.resources(planned("workloads: ncf\nfixed: {nodes: auto}", host(4)).design, [])
+        slurm.resources(planned("workloads: ncf\nfixed: {nodes: auto}", host(4)).design, [])
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_a_wrong_way_to_launch_is_told_in_plain_words(monkeypatch, tmp_path, opt
 )
 def test_a_submitted_job_repeats_the_command_and_gives_it_its_status(monkeypatch, tmp_path, given, flags, arguments):
     submit = mock.Mock(return_value=3)
-    monkeypatch.setattr(jobs, "_submit_and_follow", submit)
+    monkeypatch.setattr(slurm, "_submit_and_follow", submit)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     in_both = ["--launcher=slurm", "--platform=cpu", f"--out={tmp_path}"]
     assert command(*given, *in_both, "--sbatch", "-p gpu").status == 3
