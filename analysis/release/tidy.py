@@ -1,15 +1,19 @@
 """The tables that a release derives from its runs. `verify` derives them again."""
 
-import itertools
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from dataclasses import replace
 
 import pandas as pd
 
-from factorbench.analysis.release import earlier_estimates
+from factorbench.analysis.estimating import contrasts, effects, experiment
+from factorbench.analysis.estimating.cells import Codes
+from factorbench.analysis.estimating.intervals import Estimator
+from factorbench.errors import BadInput
 from factorbench.hardware import topology
-from factorbench.readers import nccl_log, text
+from factorbench.store.evidence import nccl_log_in
 from factorbench.store.reader import Run, attempts_of, column_of, record_of
+
+_ADDED_IN_VERSION_2 = ("inconclusive_because", "resolution", "per", "least", "least_at", "most", "most_at")
 
 
 def tables(runs: Mapping[str, Run], method: int) -> dict[str, pd.DataFrame]:
@@ -19,7 +23,7 @@ def tables(runs: Mapping[str, Run], method: int) -> dict[str, pd.DataFrame]:
         "counts": lambda run: pd.DataFrame([{"platform": run.design.platform, **counts(run)}]),
         "trials": lambda run: run.trials.drop(columns="run").rename(columns={column_of("run"): "run"}),
         "turns": lambda run: run.turns.drop(columns=["run", "host"]),
-        "effects": lambda run: earlier_estimates.main_effects_of_version(run, method),
+        "effects": lambda run: main_effects_of_version(run, method),
     }
     combined = {}
     for name, make in parts.items():
@@ -54,11 +58,29 @@ def nvlink_trials(run: Run) -> int:
         and any(map(topology.nvlinks, trial.cell.links))
         and (evidence := trial.evidence.get("interconnect")) is not None
         and evidence.status == "verified"
-        and "p2p" in _transports(attempt.folder / trial.trial.rpartition("/")[2])
+        and (log := nccl_log_in(attempt.folder / trial.trial.rpartition("/")[2])) is not None
+        and "p2p" in log.transports
         for attempt in attempts_of(run)
         for trial in attempt.trials
     )
 
 
-def _transports(logs: Path) -> list[str]:
-    return nccl_log.parse(itertools.chain.from_iterable(map(text.lines, logs.glob("nccl.*.log")))).transports
+class _PoolingEstimator(Estimator):
+    """Lets a cell that was seen only once share the error of the others."""
+
+    def _may_pool(self, used: Codes) -> bool:
+        return True
+
+
+def main_effects_of_version(run: Run, version: int) -> pd.DataFrame:
+    """Return a run's main effects as that version of the method gave them, so that an old release still verifies."""
+    if version == effects.METHOD_VERSION:
+        return effects.main_effects(run)
+    if version != 1:
+        raise BadInput(f"version {version} of the method is not one that this factorbench knows; upgrade it")
+    # Version 1 allowed for neither rounding nor crossovers, and gave a run of one block no interval.
+    study = experiment.of(run)
+    study = replace(study, parts=tuple(replace(cells, rounding=None) for cells in study.parts), order=None)
+    rows = effects.judged(study, effects.estimated(study, contrasts.main, _PoolingEstimator))
+    table = effects.as_table(study, contrasts.main, rows)
+    return table.drop(columns=[*_ADDED_IN_VERSION_2, "limited_by", "gpu_busy_share"])

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import json
 import math
 import os
@@ -25,8 +24,8 @@ from factorbench.analysis.release.formats import (
     RUN_FILES_KEY,
     SUMS,
     TABLE_NAMES,
+    Statements,
 )
-from factorbench.analysis.release.statements import Statements
 from factorbench.analysis.report import exports
 from factorbench.design.scripts import sha256
 from factorbench.errors import BadInput
@@ -245,30 +244,27 @@ def _differences(stated: Any, expected: Any, place: str = "") -> Iterator[str]:
 
 def _run_faults(root: Path, name: str, run: Run) -> Iterator[str]:
     """Check that the run's groups are whole, and that each trial follows from its turns and its logs."""
-    for fault in itertools.chain(damage_of(run), _trial_faults(run, root / "workloads" / name)):
-        yield f"runs/{name}/{fault}"
-
-
-def _trial_faults(run: Run, scripts: Path) -> Iterator[str]:
+    yield from (f"runs/{name}/{damage}" for damage in damage_of(run))
+    scripts = root / "workloads" / name
     totals = run.turns.groupby("trial")[["seconds", "units", "steps"]].sum().to_dict("index")
-    copied = {file: digest for name, file, digest in formats.scripts(record_of(run)) if (scripts / name).exists()}
+    copied = {file: digest for copy, file, digest in formats.scripts(record_of(run)) if (scripts / copy).exists()}
     for attempt in attempts_of(run):
         for trial in attempt.trials:
-            place = f"groups/{attempt.folder.name}/trials.json: trial {trial.trial}"
+            place = f"runs/{name}/groups/{attempt.folder.name}/trials.json: trial {trial.trial}"
             if any(copied.get(file, digest) != digest for file, digest in trial.cell.definition.sha256.items()):
                 yield f"{place} ran another script than {RUN_FILE} records"
             if trial.status != "finished":
                 continue
             raw = totals.get(trial.trial, {})
             if not all(
-                math.isclose(raw.get(name, math.nan), getattr(trial, name), rel_tol=1e-8)
-                for name in ("seconds", "units", "steps")
+                math.isclose(raw.get(total, math.nan), getattr(trial, total), rel_tol=1e-8)
+                for total in ("seconds", "units", "steps")
             ):
                 yield f"{place}'s totals are not those of its turns"
-            for name, derived in evidence.derive(trial, attempt.folder / trial.trial.rpartition("/")[2]).items():
-                recorded = trial.evidence[name].status if name in trial.evidence else "nothing"
+            for factor, derived in evidence.derive(trial, attempt.folder / trial.trial.rpartition("/")[2]).items():
+                recorded = trial.evidence[factor].status if factor in trial.evidence else "nothing"
                 if derived.status != recorded:
-                    yield f"{place} records {name} as {recorded}, but its logs give {derived.status}"
+                    yield f"{place} records {factor} as {recorded}, but its logs give {derived.status}"
 
 
 def _copy_faults(root: Path, name: str, run: Run) -> Iterator[str]:

@@ -14,9 +14,16 @@ import yaml
 import factorbench
 from factorbench.analysis.estimating.effects import METHOD_VERSION
 from factorbench.analysis.release import formats, tidy
-from factorbench.analysis.release.formats import CITATION, PACKAGE, README, RELEASE_FORMAT, RUN_FILES_KEY, SUMS
+from factorbench.analysis.release.formats import (
+    CITATION,
+    PACKAGE,
+    README,
+    RELEASE_FORMAT,
+    RUN_FILES_KEY,
+    SUMS,
+    Statements,
+)
 from factorbench.analysis.release.pseudonyms import Pseudonyms
-from factorbench.analysis.release.statements import Statements
 from factorbench.analysis.report import exports
 from factorbench.design.scripts import sha256
 from factorbench.errors import BadInput

@@ -9,17 +9,7 @@ from types import FrameType
 import typer
 
 import factorbench
-from factorbench.cli import (
-    analysing,
-    comparing,
-    inspecting,
-    output,
-    planning,
-    predicting,
-    releasing,
-    running,
-    selftesting,
-)
+from factorbench.cli import analysing, inspecting, output, planning, predicting, releasing, running, selftesting
 from factorbench.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -29,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=comparing.WithPairs)(comparing.compare)
+app.command(cls=running.WithPairs)(running.compare)
 app.command("list")(planning.list_all)
 app.command()(planning.plan)
 app.command()(running.run)

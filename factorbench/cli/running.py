@@ -1,6 +1,7 @@
-"""The `run` command, and what all commands that run a design share: options, the report and the printed result."""
+"""The commands `run` and `compare`, which run a design, write its report and print its result."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import tempfile
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from factorbench.cli import analysing, output, planning
 from factorbench.cli.output import Json
-from factorbench.errors import BadInput, DamagedRun, RunFailed
+from factorbench.errors import BadInput, DamagedRun, RunFailed, read_option
 
 if TYPE_CHECKING:
     from factorbench.analysis.findings import Findings
@@ -38,6 +40,9 @@ Sbatch = Annotated[
     str | None,
     typer.Option(metavar="OPTIONS", help='Options for the submitted job, such as "--partition=gpu --time=4:00:00".'),
 ]
+_PAIR_OPTIONS = ("--parameter-list", "-L")
+_MAX_BLOCKS = 1000
+_DEFAULT_DEADLINE_SECONDS = 300
 
 
 def run(
@@ -64,10 +69,105 @@ def run(
 
     presentation = analysing.Presentation.of_options(as_json, markdown, fail_if)
     options = RunOptions.read(context.params, as_flags=True)
-    run_and_show(context, [design], parse.read(design), options, presentation)
+    _run_and_show(context, [design], parse.read(design), options, presentation)
 
 
-def run_and_show(
+class WithPairs(TyperCommand):
+    """Joins the two values of hyperfine's `--parameter-list NAME A,B`, since typer cannot repeat such an option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined, words = [], iter(args)
+        for word in words:
+            joined.append(word)
+            if word in _PAIR_OPTIONS:
+                name = next(words, "")
+                joined.append(name if "=" in name else f"{name}={next(words, '')}")
+        return super().parse_args(ctx, joined)
+
+
+def compare(
+    context: typer.Context,
+    commands: Annotated[
+        list[str],
+        typer.Argument(metavar="COMMAND...", help="Shell commands, each in quotes. The first is the baseline."),
+    ],
+    revision: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REV", help="Run the command at this git revision. Give it twice or more."),
+    ] = None,
+    parameter_list: Annotated[
+        list[str] | None,
+        typer.Option(*_PAIR_OPTIONS, metavar="NAME A,B", help="Run the command with {NAME} replaced by each value."),
+    ] = None,
+    measure: Annotated[
+        str, typer.Option(metavar="steps|wall", help="Time optimizer steps where there are any, or whole runs.")
+    ] = "steps",
+    devices: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The GPUs that a command sees. The default is all.")
+    ] = None,
+    margin: analysing.Margin = None,
+    out: Out = None,
+    blocks: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Launch each arm this often, however long it takes.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="2%", help="Stop once the 95% intervals are this narrow. The default is 2%.")
+    ] = None,
+    schedule: planning.Schedule = None,
+    platform: planning.Platform = None,
+    smoke: Smoke = False,
+    deadline: Annotated[
+        str | None,
+        typer.Option(metavar="5m", help="End within this time, with the blocks that fit. The default is 5m."),
+    ] = None,
+    launcher: Launcher = "local",
+    sbatch: Sbatch = None,
+    writable: Writable = None,
+    protection: Protection = None,
+    as_json: Json = False,
+    markdown: analysing.Markdown = False,
+    fail_if: analysing.FailIf = None,
+) -> None:
+    """Is my change faster? Compare the step times of unchanged training scripts.
+
+    \b
+    factorbench compare 'python train.py' 'python train.py --fused'
+    factorbench compare 'python train.py' --revision main --revision HEAD --fail-if slower
+    factorbench compare 'python train.py --workers {n}' --parameter-list n 0,2,4
+    """
+    from factorbench.conductor.options import RunOptions
+    from factorbench.design import comparison, parse, values
+    from factorbench.design.model import DEFAULT_MARGIN
+
+    presentation = analysing.Presentation.of_options(as_json, markdown, fail_if)
+    options = RunOptions.read(context.params, as_flags=True)
+    measure = read_option("--measure", measure, lambda text: values.word("measure", text, ("steps", "wall")))
+    share = DEFAULT_MARGIN if margin is None else read_option("--margin", margin, values.margin)
+    design = comparison.design(commands, revision or [], parameter_list or [], measure)
+    design["margin"] = f"{100 * share:g}%"
+    if blocks is None:
+        # An interval as wide as the margin would often fail to show that identical arms are equivalent.
+        default_until = f"{50 * share:g}%" if presentation.fail_if == "not-equivalent" else "2%"
+        design |= {"blocks": _MAX_BLOCKS, "until": until or default_until}
+        options = dataclasses.replace(options, deadline=options.deadline or _DEFAULT_DEADLINE_SECONDS)
+    else:
+        design |= {"blocks": blocks, "until": until or "off"}
+    gpus = 0 if options.platform == "cpu" else _visible_gpus()
+    if (count := devices or gpus) > 1 and "devices" not in design["factors"]:
+        design["fixed"] = {"devices": count}
+    file = parse.from_values(design, "compare")
+    _run_and_show(context, commands, file, options, presentation, resumes_after_deadline=False)
+
+
+def _visible_gpus() -> int:
+    from factorbench.hardware import gpus, topology
+
+    inventory = gpus.inventory()
+    visible = topology.visible(inventory.gpus, os.environ)
+    return len(topology.choose(visible, inventory.links, len(visible)))
+
+
+def _run_and_show(
     context: typer.Context,
     arguments: list[str],
     file: "DesignFile",

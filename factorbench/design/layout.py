@@ -1,13 +1,15 @@
-"""Assigns GPUs and cores to each cell, on this host or on the nodes of a job."""
+"""Fits a design to this host or to the nodes of a job: which of its forms runs, and each cell's GPUs and cores."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from factorbench.design import factors
 from factorbench.design.factors import compiler, emulation, nodes, placement, revision
 from factorbench.design.factors.base import Cell
 from factorbench.design.model import AUTO_BATCH, Design, Workload
+from factorbench.design.parse import ONE_GPU, DesignFile
+from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import cores, topology
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
@@ -16,11 +18,170 @@ from factorbench.links.curve import Link
 _MAX_CPU_THREADS, _MAX_CORES_FOR_A_GPU = 4, 8
 
 
+@dataclass(frozen=True)
+class ResolvedDesign:
+    design: Design
+    gpus: tuple[Gpu, ...]
+    notes: tuple[str, ...]
+    """Sentences on what differs from the design as written, with the most important first."""
+    other_gpus: tuple[tuple[Gpu, ...], ...] = ()
+    """The GPUs of each node after the first."""
+
+
+def resolve_for_host(
+    file: DesignFile, host: Host, environment: Mapping[str, str], platform: str | None = None
+) -> ResolvedDesign:
+    if platform is not None and platform in file.refusals:
+        raise BadInput(file.refusals[platform])
+    if platform == "cpu" or "cuda" not in file.forms:
+        return _on_cpu(file.forms["cpu"], "This runs on the CPU")
+    if host.inventory.fault:
+        raise RunFailed(
+            f"the NVIDIA driver does not answer ({host.inventory.fault}); fix the driver, or pass --platform cpu"
+        )
+
+    design = file.forms["cuda"]
+    allowed = topology.visible(host.inventory.gpus, environment)
+    gpus = topology.choose(allowed, host.inventory.links, design.max_devices_on_a_node)
+    if allowed and not gpus:
+        raise RunFailed("every visible GPU is split by MIG; give whole GPUs, or pass --platform cpu")
+    if design.max_nodes != 1 and gpus:
+        # Cells that do not fit are skipped one by one: fewer GPUs would change what `nodes` means.
+        others = tuple(_alike(node, gpus, host) for node in host.others)
+        return replace(_on_gpus(design, tuple(gpus), host), other_gpus=others)
+    needed = min(2, design.max_devices)
+    if "devices" in design.factors and needed > 1:
+        needed = max(needed, min(map(int, design.factors["devices"])))
+    if len(gpus) >= needed:
+        return _on_gpus(design, tuple(gpus), host)
+    shortage = f"{needed} GPUs" if needed > 1 else "1 GPU"
+    shortage += f" and {len(gpus)} are visible" if len(gpus) > 1 else f" and {len(gpus) or 'none'} is visible"
+    if len(gpus) == 1:
+        emulating = file.forms.get(ONE_GPU) or _without_real_links(design)
+        cause = emulation.host_skip_reason(gpus, host) if emulating and emulating.links else None
+        if emulating and not cause:
+            return _on_gpus(emulating, tuple(gpus), host, [_emulating_note(design, emulating)])
+        if (reduced := _on_one_gpu(design)) is not None:
+            return _on_gpus(reduced, tuple(gpus), host, [_one_gpu_note(design, reduced)])
+        shortage += f" ({cause})" if cause else ""
+    if platform == "cuda" or "cpu" not in file.forms:
+        fix = f" ({file.refusals['cpu']})" if "cpu" in file.refusals else "; --platform cpu runs the CPU analogue"
+        raise BadInput(f"{file.place}: on CUDA the design needs {shortage}{fix}")
+    note = f"The design needs {shortage}, so it runs on the CPU." if needed > 1 else None
+    return _on_cpu(file.forms["cpu"], f"The CUDA form needs {shortage}, so this is the CPU analogue", note)
+
+
+def _without_real_links(design: Design) -> Design | None:
+    """Return the design with only those emulated levels that need no second GPU, or None if it has none."""
+    links = {level: link for level, link in design.links.items() if not emulation.real_level(level)}
+    if not links:
+        return None
+    if len(links) > 1:
+        return design.model_copy(update={"factors": design.factors | {"interconnect": tuple(links)}, "links": links})
+    varied = {name: levels for name, levels in design.factors.items() if name != "interconnect"}
+    fixed = design.fixed | {"interconnect": next(iter(links))}
+    changes: dict[str, object] = {"factors": varied, "fixed": fixed, "links": links}
+    return design.model_copy(update=changes if varied else changes | {"controls": None, "solo_blocks": 0})
+
+
+def _emulating_note(design: Design, on_one_gpu: Design) -> str:
+    start = f"The design asks for {design.max_devices} GPUs and one is visible"
+    if on_one_gpu.links:
+        return f"{start}, so this runs on that GPU with emulated links only. It is no measurement of NVLink."
+    return f"{start}, so the design's `{ONE_GPU}` form runs."
+
+
+def _alike(node: Host, gpus: Sequence[Gpu], first: Host) -> tuple[Gpu, ...]:
+    """Choose GPUs like the first node's on another node, whose inventory holds only those that the job may use."""
+    same = [gpu for gpu in node.inventory.gpus if gpu.name == gpus[0].name]
+    if len(chosen := topology.choose(same, node.inventory.links, len(gpus))) < len(gpus):
+        fault = f" ({node.inventory.fault})" if node.inventory.fault else ""
+        raise RunFailed(
+            f"{first.name} gives {len(gpus)} {gpus[0].name} and {node.name} gives {len(chosen)}{fault}; "
+            "ask for nodes that are alike, with --gpus-per-node and --constraint"
+        )
+    return tuple(chosen)
+
+
+def _on_cpu(design: Design, why: str, note_if_own: str | None = None) -> ResolvedDesign:
+    # A design that runs only the user's code and compares no links stands in for nothing.
+    is_own = all(workload.is_own for workload in design.workloads) and "interconnect" not in design.factors
+    note = note_if_own if is_own else f"{why}: real training, but it says nothing about GPUs or NVLink."
+    return ResolvedDesign(design, (), (note,) if note else ())
+
+
+def _on_one_gpu(design: Design) -> Design | None:
+    """Return the design without the factors that need several GPUs, or None if it then has no question left."""
+    # A fixed `env.NAME` stays, since the design may set it for another reason than to compare.
+    candidates = [factors.named(name) for name in (*factors.BUILT_IN, *design.factors) if factors.is_known(name)]
+    needs_several = {
+        factor.name
+        for factor in candidates
+        if factor.needs_several_devices and (factor.for_commands == "always" or factor.name not in design.placeholders)
+    }
+    varied = {name: levels for name, levels in design.factors.items() if name not in needs_several}
+    if design.factors and not varied and not design.profile:
+        return None
+    fixed = {name: level for name, level in design.fixed.items() if name not in needs_several} | {"devices": "1"}
+    if "interconnect" in needs_several:
+        fixed["interconnect"] = "inherited"
+    changes: dict[str, object] = {"factors": varied, "fixed": fixed, "links": {}}
+    return design.model_copy(update=changes if varied else changes | {"controls": None, "solo_blocks": 0})
+
+
+def _one_gpu_note(design: Design, reduced: Design) -> str:
+    note = f"The design asks for {design.max_devices} GPUs; its cells run on the one that is visible."
+    dropped = [name for name in design.factors if name not in reduced.factors]
+    return f"{note} The run says nothing about {' or '.join(dropped)}." if dropped else note
+
+
+def _without_p2p(design: Design) -> tuple[Design, str]:
+    """Replace the level `p2p` by those that GPUs without peer access have, and return a note that says so."""
+    cause = "NVML says that these GPUs have no peer-to-peer access"
+    if "interconnect" in design.fixed:
+        changed = design.model_copy(update={"fixed": design.fixed | {"interconnect": "host"}})
+        return changed, f"{cause}, so they exchange gradients through host memory (`host`) in place of `p2p`."
+    levels = [
+        level
+        for level in design.factors["interconnect"]
+        if (emulation.real_level(level) or level) not in ("p2p", "nvls")
+    ]
+    if len(levels) < 2:
+        # Here `inherited` would be `host` under another name.
+        levels = ["host", *levels] if set(levels) & design.links.keys() else ["host", "socket"]
+    links = {level: link for level, link in design.links.items() if level in levels}
+    changed = design.model_copy(update={"factors": design.factors | {"interconnect": tuple(levels)}, "links": links})
+    return changed, f"{cause}, so the run compares {' with '.join(levels)}. It says nothing about P2P or NVLink."
+
+
+def _on_gpus(design: Design, gpus: tuple[Gpu, ...], host: Host, earlier_notes: Sequence[str] = ()) -> ResolvedDesign:
+    notes = list(earlier_notes)
+    if design.max_nodes == 1 and "devices" in design.fixed and len(gpus) < design.max_devices:
+        notes.append(f"The design asks for {design.max_devices} GPUs; it runs on the {len(gpus)} that are visible.")
+        design = design.model_copy(update={"fixed": design.fixed | {"devices": str(len(gpus))}})
+    links = topology.between([gpu.index for gpu in gpus], host.inventory.links)
+    if "p2p" in design.levels("interconnect") and topology.lack_peer_access(gpus):
+        design, note = _without_p2p(design)
+        notes.append(note)
+    elif "p2p" in design.levels("interconnect") and topology.beyond_default_p2p(links):
+        notes.append(
+            f"These GPUs have {topology.describe(links)}, so p2p means PCIe, which NCCL_P2P_LEVEL=SYS switches on. "
+            "If its trials hang, `factorbench doctor` shows whether the IOMMU is in the way."
+        )
+    elif links and "interconnect" in design.factors and not all(map(topology.nvlinks, links)):
+        notes.append(f"These GPUs have {topology.describe(links)}: where a pair has no NVLink, p2p means PCIe.")
+    if design.schedule == "turns" and any(gpu.exclusive for gpu in gpus):
+        notes.append("A GPU in exclusive-process mode cannot hold waiting arms, so trials run solo.")
+        design = design.model_copy(update={"schedule": "solo"})
+    return ResolvedDesign(design, gpus, tuple(notes))
+
+
 class DeviceLayout:
     """Builds cells. All ranks get the same number of threads and cores, so that neither confounds a factor."""
 
-    def __init__(self, design: Design, gpus: Sequence[tuple[Gpu, ...]], host: Host) -> None:
-        """Work out the threads and cores for each rank. `gpus` holds the chosen GPUs of each node."""
+    def __init__(self, resolved: ResolvedDesign, host: Host) -> None:
+        """Work out the threads and cores for each rank."""
+        design, gpus = resolved.design, (resolved.gpus, *resolved.other_gpus)
         self._design, self._gpus, self._host = design, gpus, host
         if design.platform == "cuda":
             self.threads, self._max_devices_per_node = design.threads or 1, min(map(len, gpus))

@@ -80,10 +80,6 @@ class Command(_Frozen):
     def may_take_turns(self) -> bool:
         return self.measure in ("auto", "steps")
 
-    @property
-    def placeholders(self) -> set[str]:
-        return {name for argument in self.arguments for name in placeholders_in(argument)}
-
     def filled(self, values: Mapping[str, str]) -> list[str]:
         """Return the arguments with their placeholders filled. `{{name}}` gives the text `{name}`.
 
@@ -141,7 +137,7 @@ class Workload(_Frozen):
 
     @property
     def placeholders(self) -> set[str]:
-        return self.command.placeholders if self.command else set()
+        return {name for argument in self.arguments for name in placeholders_in(argument)}
 
     def filled(self, values: Mapping[str, str]) -> list[str]:
         return self.command.filled(values) if self.command else []

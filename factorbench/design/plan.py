@@ -10,10 +10,9 @@ from factorbench.design import combinations, scripts
 from factorbench.design.factors import emulation
 from factorbench.design.factors.base import Cell
 from factorbench.design.factors.compiler import CUDA_GRAPHS
-from factorbench.design.layout import DeviceLayout
+from factorbench.design.layout import DeviceLayout, resolve_for_host
 from factorbench.design.model import Design, Workload
 from factorbench.design.parse import DesignFile, check_size
-from factorbench.design.resolving import resolve_for_host
 from factorbench.errors import BadInput
 from factorbench.frameworks import WITH_BACKEND
 from factorbench.hardware.host import Host
@@ -179,7 +178,7 @@ def for_host(file: DesignFile, platform: str | None, host: Host, environment: Ma
     # Each agent has already left out the GPUs that its node hides from the job.
     resolved = resolve_for_host(file, host, {} if host.others else environment, platform)
     check_size(resolved.design, "--blocks")
-    design, layout = resolved.design, DeviceLayout(resolved.design, (resolved.gpus, *resolved.other_gpus), host)
+    design, layout = resolved.design, DeviceLayout(resolved, host)
     groups: dict[str, tuple[Entry, ...]] = {}
     skipped: list[Skipped] = []
     excluded = 0

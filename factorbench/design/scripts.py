@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from factorbench.design.model import Command, Design, Workload, placeholders_in, value_of
+from factorbench.design.model import Design, Workload, placeholders_in, value_of
 from factorbench.errors import BadInput
 
 MAX_FILES = 1000
@@ -52,7 +52,7 @@ def with_checksums(workload: Workload, design: Design) -> Workload:
         search.add_script(Path(workload.file), is_named=True)
     elif workload.command:
         search = _Search(Path(workload.command.folder), design)
-        search.read_commands(list(_variants(workload.command, design)))
+        search.read_commands(list(_variants(workload, design)))
     else:
         return workload
     search.follow_scripts()
@@ -97,16 +97,16 @@ def named_paths(arguments: Sequence[str]) -> list[str]:
     return [word for word in _words(arguments) if not word.startswith("-")]
 
 
-def _variants(command: Command, design: Design) -> Iterator[list[str]]:
+def _variants(workload: Workload, design: Design) -> Iterator[list[str]]:
     """Yield the command with each argument at every combination of the levels that this argument names."""
     # The seed is not known before the run, so a path that holds it names no file here.
     baseline = {"seed": "{seed}", "python": sys.executable, "nodes": "1"}
-    baseline |= {name: levels[0] for name in command.placeholders if (levels := design.levels(name))}
-    baseline = dict.fromkeys(command.placeholders, "") | baseline
-    yield command.filled(baseline)
-    for names in {tuple(sorted(placeholders_in(argument) & design.factors.keys())) for argument in command.arguments}:
+    baseline |= {name: levels[0] for name in workload.placeholders if (levels := design.levels(name))}
+    baseline = dict.fromkeys(workload.placeholders, "") | baseline
+    yield workload.filled(baseline)
+    for names in {tuple(sorted(placeholders_in(argument) & design.factors.keys())) for argument in workload.arguments}:
         for levels in itertools.islice(itertools.product(*(design.factors[name] for name in names)), 1, None):
-            yield command.filled(baseline | dict(zip(names, levels, strict=True)))
+            yield workload.filled(baseline | dict(zip(names, levels, strict=True)))
 
 
 class _Search:

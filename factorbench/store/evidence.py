@@ -15,13 +15,16 @@ from factorbench.store.records import Trial
 
 
 def derive(trial: Trial, logs: Path) -> dict[str, Evidence]:
-    files = sorted(logs.glob("nccl.*.log"))
-    nccl = nccl_log.parse(itertools.chain.from_iterable(map(text.lines, files))) if files else None
     # A trial stores each of the other readings under the same name.
     names = {field.name for field in dataclasses.fields(TrialReadings)} - {"nccl", "printed"}
     stored = {name: getattr(trial, name) for name in names}
-    readings = TrialReadings(**stored, nccl=nccl, printed=_printed(trial, logs))
+    readings = TrialReadings(**stored, nccl=nccl_log_in(logs), printed=_printed(trial, logs))
     return migration.judge(trial.cell, readings, trial.evidence_rules)
+
+
+def nccl_log_in(logs: Path) -> nccl_log.NcclLog | None:
+    files = sorted(logs.glob("nccl.*.log"))
+    return nccl_log.parse(itertools.chain.from_iterable(map(text.lines, files))) if files else None
 
 
 def _printed(trial: Trial, logs: Path) -> dict[str, bool | None]:

@@ -7,8 +7,7 @@ import subprocess
 
 import pytest
 
-from factorbench.analysis.release.folders import Folders
-from factorbench.analysis.release.pseudonyms import Pseudonyms
+from factorbench.analysis.release.pseudonyms import Folders, Pseudonyms
 from factorbench.store.reader import Run, record_of, with_records
 from tests import support
 from tests.support import command

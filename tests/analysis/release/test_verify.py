@@ -10,7 +10,7 @@ import pytest
 
 from factorbench.analysis import findings
 from factorbench.analysis.estimating.effects import METHOD_VERSION
-from factorbench.analysis.release import earlier_estimates, formats, tidy, verify
+from factorbench.analysis.release import formats, tidy, verify
 from factorbench.analysis.report import exports
 from factorbench.store.reader import Run
 from tests import support
@@ -127,11 +127,11 @@ def test_a_removed_script_or_an_added_log_fails(today, tmp_path):
 
 def test_a_later_version_with_new_columns_estimators_and_wording_passes_an_earlier_release(release, monkeypatch):
     method = json.loads((release / "datapackage.json").read_text())["factorbench"].get("method", 1)
-    effects, trials = earlier_estimates.main_effects_of_version, Run.trials.func
+    effects, trials = tidy.main_effects_of_version, Run.trials.func
     kept = effects(Run(release / "runs/fixture"), method)
     monkeypatch.setattr(verify, "METHOD_VERSION", 99)
     monkeypatch.setattr(
-        earlier_estimates,
+        tidy,
         "main_effects_of_version",
         lambda run, asked: kept.assign(new=1) if asked == method else kept[:0],
     )
