@@ -15,7 +15,7 @@ from benchmarks.measuring import Interval, Row, verdict
 from benchmarks.two_arms import DESIGN, LEVELS
 from factorbench.analysis import main_effects
 from factorbench.cli.output import tell
-from factorbench.conductor.blocks import conduct
+from factorbench.conductor.blocks import BlockLoop
 from factorbench.conductor.preparing import resume
 
 _SOLO_BLOCKS_PER_TURNS_BLOCK = 4
@@ -60,7 +60,7 @@ def false_alarms(scale: float) -> Iterator[Row]:
         design = f"{_IDENTICAL}seed: {seed}\n"
         plan = in_process.planned(design)
         with tempfile.TemporaryDirectory() as folder:
-            conduct(plan, resume.new_record(plan, in_process.NO_SOFTWARE, []), design, Path(folder))
+            BlockLoop(plan, Path(folder)).run(resume.new_record(plan, in_process.NO_SOFTWARE, []), design)
             (effect,) = main_effects(factorbench.load(folder)).to_dict("records")
         wrong += effect["verdict"] in ("slower", "faster")
         significant += effect["p"] < 0.05

@@ -6,7 +6,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from factorbench.conductor import waiting
@@ -34,50 +33,137 @@ OpenPool = Callable[[Workloads, float], NodePool]
 """A function that opens a run's pool, given the built-in workloads that will run and the design's time-out."""
 
 
-def conduct(
-    plan: Plan,
-    record: RunRecord,
-    design_text: str,
-    path: Path,
-    deadline: float | None = None,
-    open_pool: OpenPool | None = None,
-    on_block: Callable[[int], None] = lambda _: None,
-    assess: Assess = lambda _: {},
-) -> bool:
-    """Run the remaining blocks, and return False if the deadline stopped them.
+class BlockLoop:
+    """Runs the blocks that a run folder still lacks.
 
     `deadline` is on the monotonic clock. The run stops before a block that is expected to overrun it.
     """
-    writer.check_usable(path)
-    scratch.sweep()
 
-    def local(names: Workloads, timeout_seconds: float) -> NodePool:
-        return LocalPool(Launcher(plan.host.interpreters, names, timeout_seconds), os.environ)
+    def __init__(self, plan: Plan, path: Path, deadline: float | None = None, assess: Assess = lambda _: {}) -> None:
+        self._plan, self._path, self._deadline, self._assess = plan, path, deadline, assess
+        self._redactor = Redactor.of_design(plan.design, os.environ)
+        self._first_stage: int | None = None
+        """The first stage of the design as the run began, which more `--blocks` do not change."""
+        self.blocks_done = 0
+        """The number of blocks that this process has finished."""
 
-    def save(current: RunRecord) -> None:
-        writer.write_record(path, redactor.record(current), redactor.design_text(design_text))
+    def run(self, record: RunRecord, design_text: str, open_pool: OpenPool | None = None) -> bool:
+        """Start or resume the run, and return False if the deadline stopped it."""
+        plan, path, redactor = self._plan, self._path, self._redactor
+        writer.check_usable(path)
+        scratch.sweep()
 
-    with writer.locked(path):
-        try:
-            redactor = Redactor.of_design(plan.design, os.environ)
-            record = _resumed(path, redactor.record(record), plan)
-            secrets.check_unchanged(path, redactor.design_secrets)
-            save(record := record.model_copy(update={"interrupted": True}))
-            files = FileRules(plan.design, path.parent)
-            context = Context(plan, record.software, os.environ, files=files, redactor=redactor)
-            pool = (open_pool or local)(_built_in_workloads(plan), plan.design.timeout_seconds)
-            with (
-                CompileCaches(plan.design) as context.compile_caches,
-                Worktrees(plan.design.writable) as context.worktrees,
-                contextlib.closing(pool),
-                _noting_an_orderly_end(path),
-            ):
-                context.plan = preparation.prepare(context, record, path, pool, save)
-                loop = _BlockLoop(context, path, deadline, pool, redactor, assess, record.design.first_stage)
-                return loop.run(on_block)
-        except OSError as error:
-            cause = f"{error.filename or path}: {error.strerror or error}"
-            raise RunFailed(f"{cause}.{resume.advice(path)}") from error
+        def save(current: RunRecord) -> None:
+            writer.write_record(path, redactor.record(current), redactor.design_text(design_text))
+
+        with writer.locked(path):
+            try:
+                record = _resumed(path, redactor.record(record), plan)
+                self._first_stage = record.design.first_stage
+                secrets.check_unchanged(path, redactor.design_secrets)
+                save(record := record.model_copy(update={"interrupted": True}))
+                files = FileRules(plan.design, path.parent)
+                context = Context(plan, record.software, os.environ, files=files, redactor=redactor)
+                pool = (open_pool or self._local_pool)(_built_in_workloads(plan), plan.design.timeout_seconds)
+                with (
+                    CompileCaches(plan.design) as context.compile_caches,
+                    Worktrees(plan.design.writable) as context.worktrees,
+                    contextlib.closing(pool),
+                    _noting_an_orderly_end(path),
+                ):
+                    self._plan = context.plan = preparation.prepare(context, record, path, pool, save)
+                    return self._run_blocks(context, pool)
+            except OSError as error:
+                cause = f"{error.filename or path}: {error.strerror or error}"
+                raise RunFailed(f"{cause}.{resume.advice(path)}") from error
+
+    def _local_pool(self, workloads: Workloads, timeout_seconds: float) -> NodePool:
+        return LocalPool(Launcher(self._plan.host.interpreters, workloads, timeout_seconds), os.environ)
+
+    def _run_blocks(self, context: Context, pool: NodePool) -> bool:
+        plan = self._plan
+        attempts, damaged = folder.read_attempts(self._path)
+        stopped = self._record_stops(self._assess(self._path) if attempts and plan.design.until else {})
+        blocks = resume.blocks_left(plan, attempts, stopped)
+        bar = Bar(_trials_in(blocks), may_end_early=plan.design.until is not None, deadline=self._deadline)
+        with contextlib.closing(bar):
+            for warning in damaged:
+                bar.say(f"warning: {warning}; it runs again")
+            if attempts:
+                done = sum(attempt.sound == len(attempt.trials) for attempt in folder.counted(attempts).values())
+                bar.say(f"Resuming: {done} groups are done, and {sum(map(len, blocks))} are left.")
+            slowest_trial_seconds = 0.0
+            while blocks:
+                block, begun = blocks.pop(0), time.monotonic()
+                expected = _trials_in([block]) * slowest_trial_seconds
+                if self._deadline is not None and expected and begun + expected > self._deadline:
+                    number = block[0].block
+                    bar.say(f"Block {number} would take {duration(expected)} and pass the deadline, so the run stops.")
+                    return False
+                pool.begin_block(self._blocks_expected(block, blocks))
+                self._run_block(block, context, pool, bar)
+                self.blocks_done += 1
+                trial_seconds = (time.monotonic() - begun) / _trials_in([block])
+                slowest_trial_seconds = max(slowest_trial_seconds, trial_seconds)
+                if blocks and self.blocks_done <= 2 and (cause := _reason_to_stop_early(plan, self._path)):
+                    bar.say(f"The run stops, because its further blocks would give no result either: {cause}")
+                    break
+                blocks = self._look_ahead(block, blocks, trial_seconds, bar)
+        return True
+
+    def _blocks_expected(self, block: list[Group], later: Blocks) -> int:
+        """Count the blocks, with this one, that are sure to run, so that no framework is imported for nothing."""
+        if self._first_stage is None:
+            return 1 + len(later)
+        return 1 + max(min(1, len(later)), sum(groups[0].block <= self._first_stage for groups in later))
+
+    def _look_ahead(self, block: list[Group], later: Blocks, trial_seconds: float, bar: Bar) -> Blocks:
+        """Return the `later` blocks without the workloads that are precise enough, and forecast the rest of the run."""
+        plan, number = self._plan, block[0].block
+        design = plan.design
+        ends_first_stage = number == self._first_stage and not block[0].check
+        forecasts = self.blocks_done == 1 or ends_first_stage or (self.blocks_done == 2 and self._deadline is not None)
+        may_stop = self._first_stage is not None and number >= self._first_stage
+        needs_precision = may_stop or (forecasts and (design.until or self._deadline is not None))
+        precisions = self._assess(self._path) if later and needs_precision else {}
+        stopped = self._record_stops(precisions) if later and may_stop else {}
+        kept = [[group for group in groups if group.block <= stopped.get(group.name, math.inf)] for groups in later]
+        kept = [groups for groups in kept if groups]
+        going_on = {plan.workload_of(group.name) for groups in kept for group in groups}
+        for label in sorted({plan.workload_of(group.name) for groups in later for group in groups} - going_on):
+            bar.say(f"{label} stops after {precisions[label].blocks} blocks, since its intervals need no more.")
+        bar.leave_out(_trials_in(later) - _trials_in(kept))
+        if kept and forecasts:
+            seconds_left = None if self._deadline is None else self._deadline - time.monotonic()
+            for sentence in forecast(plan, precisions, kept, trial_seconds, seconds_left):
+                bar.say(sentence)
+        return kept
+
+    def _record_stops(self, precisions: Mapping[str, Convergence]) -> dict[str, int]:
+        """Store and return the last block of each group whose workload has reached the design's `until`."""
+        plan = self._plan
+        reached = {label: precision.blocks for label, precision in precisions.items() if precision.is_reached}
+        groups = [*plan.groups, *check_names(plan.design, plan.groups)]
+        stopped = {group: reached[plan.workload_of(group)] for group in groups if plan.workload_of(group) in reached}
+        if stopped != folder.read_record(self._path).stopped:
+            writer.update_record(self._path, stopped=stopped)
+        return stopped
+
+    def _run_block(self, block: list[Group], context: Context, pool: NodePool, bar: Bar) -> None:
+        name = f"solo block {block[0].block}" if block[0].check else f"block {block[0].block}"
+        for group in block:
+            context.on_activity = functools.partial(bar.show, f"{name}, {group.name}")
+            while True:
+                number, partial = writer.begin(self._path, group.block, group.name)
+                with waiting.shown_by(lambda line: context.on_activity(self._redactor.text(line))):
+                    measured = measuring.measure(group, number, partial, context, pool)
+                measured.trials = [self._redactor.record(trial) for trial in measured.trials]
+                attempt = writer.commit(partial, measured)
+                if not attempt.abandoned:
+                    break
+                bar.say(f"{group.name} runs solo, since {attempt.trials[0].error}")
+            bar.advance(attempt.trials)
+        bar.end_block(name)
 
 
 @contextlib.contextmanager
@@ -109,106 +195,6 @@ def _resumed(path: Path, record: RunRecord, plan: Plan) -> RunRecord:
     warnings = tuple(dict.fromkeys([*old.warnings, *record.warnings]))
     machine = old.machine.model_copy(update={"others": tuple(sorted({*old.machine.others, *record.machine.others}))})
     return old.model_copy(update={"blocks": max(old.blocks, record.blocks), "warnings": warnings, "machine": machine})
-
-
-@dataclass
-class _BlockLoop:
-    context: Context
-    path: Path
-    deadline: float | None
-    pool: NodePool
-    redactor: Redactor
-    assess: Assess
-    first_stage: int | None
-    """The first stage of the design as the run began, which more `--blocks` do not change."""
-
-    def run(self, on_block: Callable[[int], None]) -> bool:
-        plan = self.context.plan
-        attempts, damaged = folder.read_attempts(self.path)
-        stopped = self._record_stops(self.assess(self.path) if attempts and plan.design.until else {})
-        blocks = resume.blocks_left(plan, attempts, stopped)
-        bar = Bar(_trials_in(blocks), may_end_early=plan.design.until is not None, deadline=self.deadline)
-        with contextlib.closing(bar):
-            for warning in damaged:
-                bar.say(f"warning: {warning}; it runs again")
-            if attempts:
-                done = sum(attempt.sound == len(attempt.trials) for attempt in folder.counted(attempts).values())
-                bar.say(f"Resuming: {done} groups are done, and {sum(map(len, blocks))} are left.")
-            slowest_trial_seconds, blocks_done = 0.0, 0
-            while blocks:
-                block, begun = blocks.pop(0), time.monotonic()
-                expected = _trials_in([block]) * slowest_trial_seconds
-                if self.deadline is not None and expected and begun + expected > self.deadline:
-                    number = block[0].block
-                    bar.say(f"Block {number} would take {duration(expected)} and pass the deadline, so the run stops.")
-                    return False
-                self.pool.begin_block(self._blocks_expected(block, blocks))
-                self._run_block(block, bar)
-                on_block(block[0].block)
-                blocks_done += 1
-                trial_seconds = (time.monotonic() - begun) / _trials_in([block])
-                slowest_trial_seconds = max(slowest_trial_seconds, trial_seconds)
-                if blocks and blocks_done <= 2 and (cause := _reason_to_stop_early(plan, self.path)):
-                    bar.say(f"The run stops, because its further blocks would give no result either: {cause}")
-                    break
-                blocks = self._look_ahead(block, blocks, blocks_done, trial_seconds, bar)
-        return True
-
-    def _blocks_expected(self, block: list[Group], later: Blocks) -> int:
-        """Count the blocks, with this one, that are sure to run, so that no framework is imported for nothing."""
-        if self.first_stage is None:
-            return 1 + len(later)
-        return 1 + max(min(1, len(later)), sum(groups[0].block <= self.first_stage for groups in later))
-
-    def _look_ahead(
-        self, block: list[Group], later: Blocks, blocks_done: int, trial_seconds: float, bar: Bar
-    ) -> Blocks:
-        """Return the `later` blocks without the workloads that are precise enough, and forecast the rest of the run."""
-        plan, number = self.context.plan, block[0].block
-        design = plan.design
-        ends_first_stage = number == self.first_stage and not block[0].check
-        forecasts = blocks_done == 1 or ends_first_stage or (blocks_done == 2 and self.deadline is not None)
-        may_stop = self.first_stage is not None and number >= self.first_stage
-        needs_precision = may_stop or (forecasts and (design.until or self.deadline is not None))
-        precisions = self.assess(self.path) if later and needs_precision else {}
-        stopped = self._record_stops(precisions) if later and may_stop else {}
-        kept = [[group for group in groups if group.block <= stopped.get(group.name, math.inf)] for groups in later]
-        kept = [groups for groups in kept if groups]
-        going_on = {plan.workload_of(group.name) for groups in kept for group in groups}
-        for label in sorted({plan.workload_of(group.name) for groups in later for group in groups} - going_on):
-            bar.say(f"{label} stops after {precisions[label].blocks} blocks, since its intervals need no more.")
-        bar.leave_out(_trials_in(later) - _trials_in(kept))
-        if kept and forecasts:
-            seconds_left = None if self.deadline is None else self.deadline - time.monotonic()
-            for sentence in forecast(plan, precisions, kept, trial_seconds, seconds_left):
-                bar.say(sentence)
-        return kept
-
-    def _record_stops(self, precisions: Mapping[str, Convergence]) -> dict[str, int]:
-        """Store and return the last block of each group whose workload has reached the design's `until`."""
-        plan = self.context.plan
-        reached = {label: precision.blocks for label, precision in precisions.items() if precision.is_reached}
-        groups = [*plan.groups, *check_names(plan.design, plan.groups)]
-        stopped = {group: reached[plan.workload_of(group)] for group in groups if plan.workload_of(group) in reached}
-        if stopped != folder.read_record(self.path).stopped:
-            writer.update_record(self.path, stopped=stopped)
-        return stopped
-
-    def _run_block(self, block: list[Group], bar: Bar) -> None:
-        name = f"solo block {block[0].block}" if block[0].check else f"block {block[0].block}"
-        for group in block:
-            self.context.on_activity = functools.partial(bar.show, f"{name}, {group.name}")
-            while True:
-                number, partial = writer.begin(self.path, group.block, group.name)
-                with waiting.shown_by(lambda line: self.context.on_activity(self.redactor.text(line))):
-                    measured = measuring.measure(group, number, partial, self.context, self.pool)
-                measured.trials = [self.redactor.record(trial) for trial in measured.trials]
-                attempt = writer.commit(partial, measured)
-                if not attempt.abandoned:
-                    break
-                bar.say(f"{group.name} runs solo, since {attempt.trials[0].error}")
-            bar.advance(attempt.trials)
-        bar.end_block(name)
 
 
 def _trials_in(blocks: Blocks) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from factorbench.conductor import progress, waiting
-from factorbench.conductor.blocks import OpenPool, conduct
+from factorbench.conductor.blocks import BlockLoop, OpenPool
 from factorbench.conductor.measuring import private_files
 from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import device_locks, preflight, resume, smoke
@@ -36,8 +36,8 @@ class Conductor:
     """The run folder, once it is chosen. It stays None for a submitted smoke test that never began."""
     job_status: int | None = None
     """The exit status of the Slurm job, if one was submitted. The job has printed the result itself."""
-    blocks_done: int = 0
-    """The number of blocks that this process has finished."""
+    loop: BlockLoop | None = None
+    """The loop over the blocks, once it has begun."""
     awaited: str | None = None
     """What the run was waiting for, if the deadline passed during a wait."""
 
@@ -82,13 +82,11 @@ class Conductor:
                 self.path = out or resume.default_folder(plan, record, redactor, self.resumes_after_deadline)
             progress.say(f"Running {plan.design.name} in {self.path}")
             begun = time.monotonic()
-            finished = conduct(plan, record, self.file.text, self.path, deadline, open_pool, self._count, self.assess)
+            self.loop = BlockLoop(plan, self.path, deadline, self.assess)
+            finished = self.loop.run(record, self.file.text, open_pool)
         if is_smoke_test:
             smoke.record_estimate(full_plan, self.path, time.monotonic() - begun)
         return finished
-
-    def _count(self, block: int) -> None:
-        self.blocks_done += 1
 
     def _announce(self, plan: Plan, cautions: list[str]) -> None:
         for note in plan.notes:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import factorbench
-from factorbench.conductor.blocks import conduct
+from factorbench.conductor.blocks import BlockLoop
 from factorbench.conductor.preparing import preflight, resume
 from factorbench.design import parse, plan
 from factorbench.hardware import topology
@@ -107,7 +107,7 @@ class Tester:
         file = parse.from_values(self._whole({"schedule": "solo", **design}))
         self._note_skipped_cells(planned := plan.for_host(file, "cuda", host, {}))
         record = resume.new_record(planned, preflight.check(alone, os.environ), [])
-        conduct(planned, record, file.text, folder := self.new_folder())
+        BlockLoop(planned, folder := self.new_folder()).run(record, file.text)
         return factorbench.load(folder)
 
 

@@ -203,7 +203,7 @@ def measure(conductor: Conductor, allocation: Allocation, deadline: float | None
         if finished or not limited_by_job:
             return
     # Without a whole block, the next allocation would get no further.
-    if not conductor.blocks_done:
+    if conductor.loop is None or not conductor.loop.blocks_done:
         raise RunFailed("the job's time limit is too short for one block; ask for more, with sbatch's --time")
     progress.say(f"Job {allocation.job} is near its time limit, and goes back into the queue to resume.")
     allocation.requeue()
