@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import json
 import math
 import os
@@ -25,13 +24,14 @@ from factorbench.analysis.release.formats import (
     RUN_FILES_KEY,
     SUMS,
     TABLE_NAMES,
-    sha256,
+    Statements,
 )
-from factorbench.analysis.release.statements import Statements
 from factorbench.analysis.report import exports
+from factorbench.design.scripts import sha256
 from factorbench.errors import BadInput
 from factorbench.readers import json_text
 from factorbench.store import evidence
+from factorbench.store.folder import DAMAGE
 from factorbench.store.reader import Run, attempts_of, damage_of, record_of
 from factorbench.store.records import RUN_FILE
 
@@ -39,8 +39,6 @@ Columns = dict[str, list[str]]
 """A CSV file's cells as text, under the names of their columns."""
 
 _TOP_FILES = (README, PACKAGE, CITATION, *(f"tables/{name}.csv" for name in TABLE_NAMES))
-_DAMAGE = (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
-"""The errors that reading a file can raise once someone has edited it, since any value may then stand anywhere."""
 
 
 def faults(root: Path) -> list[str]:
@@ -57,7 +55,7 @@ def faults(root: Path) -> list[str]:
         verify_format_1.add_method(package)
         release_format, method = package["factorbench"]["format"], package["factorbench"]["method"]
         is_newer = release_format > RELEASE_FORMAT or method > METHOD_VERSION
-    except _DAMAGE as error:
+    except DAMAGE as error:
         return [f"{PACKAGE}: {_unreadable(error)}"]
     if is_newer:
         raise BadInput(f"{root}: a newer release than this factorbench reads; upgrade it")
@@ -77,7 +75,7 @@ def _checked(place: str, check: Iterator[str]) -> list[str]:
     problems: list[str] = []
     try:
         problems.extend(check)
-    except (*_DAMAGE, csv.Error, yaml.YAMLError) as error:
+    except (*DAMAGE, csv.Error, yaml.YAMLError) as error:
         problems.append(f"{place}: {_unreadable(error)}")
     return problems
 
@@ -246,30 +244,27 @@ def _differences(stated: Any, expected: Any, place: str = "") -> Iterator[str]:
 
 def _run_faults(root: Path, name: str, run: Run) -> Iterator[str]:
     """Check that the run's groups are whole, and that each trial follows from its turns and its logs."""
-    for fault in itertools.chain(damage_of(run), _trial_faults(run, root / "workloads" / name)):
-        yield f"runs/{name}/{fault}"
-
-
-def _trial_faults(run: Run, scripts: Path) -> Iterator[str]:
+    yield from (f"runs/{name}/{damage}" for damage in damage_of(run))
+    scripts = root / "workloads" / name
     totals = run.turns.groupby("trial")[["seconds", "units", "steps"]].sum().to_dict("index")
-    copied = {file: digest for name, file, digest in formats.scripts(record_of(run)) if (scripts / name).exists()}
+    copied = {file: digest for copy, file, digest in formats.scripts(record_of(run)) if (scripts / copy).exists()}
     for attempt in attempts_of(run):
         for trial in attempt.trials:
-            place = f"groups/{attempt.folder.name}/trials.json: trial {trial.trial}"
+            place = f"runs/{name}/groups/{attempt.folder.name}/trials.json: trial {trial.trial}"
             if any(copied.get(file, digest) != digest for file, digest in trial.cell.definition.sha256.items()):
                 yield f"{place} ran another script than {RUN_FILE} records"
             if trial.status != "finished":
                 continue
             raw = totals.get(trial.trial, {})
             if not all(
-                math.isclose(raw.get(name, math.nan), getattr(trial, name), rel_tol=1e-8)
-                for name in ("seconds", "units", "steps")
+                math.isclose(raw.get(total, math.nan), getattr(trial, total), rel_tol=1e-8)
+                for total in ("seconds", "units", "steps")
             ):
                 yield f"{place}'s totals are not those of its turns"
-            for name, derived in evidence.derive(trial, attempt.folder / trial.trial.rpartition("/")[2]).items():
-                recorded = trial.evidence[name].status if name in trial.evidence else "nothing"
+            for factor, derived in evidence.derive(trial, attempt.folder / trial.trial.rpartition("/")[2]).items():
+                recorded = trial.evidence[factor].status if factor in trial.evidence else "nothing"
                 if derived.status != recorded:
-                    yield f"{place} records {name} as {recorded}, but its logs give {derived.status}"
+                    yield f"{place} records {factor} as {recorded}, but its logs give {derived.status}"
 
 
 def _copy_faults(root: Path, name: str, run: Run) -> Iterator[str]:

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -79,10 +80,6 @@ class Command(_Frozen):
     def may_take_turns(self) -> bool:
         return self.measure in ("auto", "steps")
 
-    @property
-    def placeholders(self) -> set[str]:
-        return {name for argument in self.arguments for name in placeholders_in(argument)}
-
     def filled(self, values: Mapping[str, str]) -> list[str]:
         """Return the arguments with their placeholders filled. `{{name}}` gives the text `{name}`.
 
@@ -140,7 +137,7 @@ class Workload(_Frozen):
 
     @property
     def placeholders(self) -> set[str]:
-        return self.command.placeholders if self.command else set()
+        return {name for argument in self.arguments for name in placeholders_in(argument)}
 
     def filled(self, values: Mapping[str, str]) -> list[str]:
         return self.command.filled(values) if self.command else []
@@ -294,3 +291,19 @@ class Design(_Frozen):
     def max_devices_on_a_node(self) -> int:
         nodes = [int(level) if level.isdecimal() else 1 for level in self.levels("nodes") or ("1",)]
         return max(1, self.max_devices // min(nodes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Convergence:
+    """How precise one workload's main effects are so far, as the conductor is told between blocks."""
+
+    blocks: int
+    """The number of the last block that the workload has run."""
+    is_reached: bool
+    """Whether every interval is as narrow as the design's `until` asks."""
+    half_width_after: Callable[[int], float]
+    """A function that gives the widest interval to expect after so many blocks, as a share, or NaN if unknown."""
+
+
+Assess = Callable[[Path], Mapping[str, Convergence]]
+"""A function that reads a run folder and returns each workload's precision, by its label."""

@@ -6,6 +6,7 @@ It follows Python's imports and the words of shell scripts. docs/running.md says
 
 import ast
 import contextlib
+import hashlib
 import itertools
 import os
 import re
@@ -17,8 +18,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from factorbench.design import own_file
-from factorbench.design.model import Command, Design, Workload, placeholders_in, value_of
+from factorbench.design.model import Design, Workload, placeholders_in, value_of
 from factorbench.errors import BadInput
 
 MAX_FILES = 1000
@@ -40,6 +40,11 @@ _SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")
 """The folders of the operating system's programs, which may differ harmlessly between the nodes of a cluster."""
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def with_checksums(workload: Workload, design: Design) -> Workload:
     """Return the workload with the checksums of its own files."""
     if workload.file:
@@ -47,14 +52,14 @@ def with_checksums(workload: Workload, design: Design) -> Workload:
         search.add_script(Path(workload.file), is_named=True)
     elif workload.command:
         search = _Search(Path(workload.command.folder), design)
-        search.read_commands(list(_variants(workload.command, design)))
+        search.read_commands(list(_variants(workload, design)))
     else:
         return workload
     search.follow_scripts()
     released, unreleased = dict[str, str](), dict[str, str]()
     for path, may_release in sorted(search.files.items()):
         with contextlib.suppress(OSError):
-            (released if may_release else unreleased)[str(path)] = own_file.digest(path)
+            (released if may_release else unreleased)[str(path)] = sha256(path)
     return workload.model_copy(update={"sha256": released, "unreleased_sha256": unreleased})
 
 
@@ -92,16 +97,16 @@ def named_paths(arguments: Sequence[str]) -> list[str]:
     return [word for word in _words(arguments) if not word.startswith("-")]
 
 
-def _variants(command: Command, design: Design) -> Iterator[list[str]]:
+def _variants(workload: Workload, design: Design) -> Iterator[list[str]]:
     """Yield the command with each argument at every combination of the levels that this argument names."""
     # The seed is not known before the run, so a path that holds it names no file here.
     baseline = {"seed": "{seed}", "python": sys.executable, "nodes": "1"}
-    baseline |= {name: levels[0] for name in command.placeholders if (levels := design.levels(name))}
-    baseline = dict.fromkeys(command.placeholders, "") | baseline
-    yield command.filled(baseline)
-    for names in {tuple(sorted(placeholders_in(argument) & design.factors.keys())) for argument in command.arguments}:
+    baseline |= {name: levels[0] for name in workload.placeholders if (levels := design.levels(name))}
+    baseline = dict.fromkeys(workload.placeholders, "") | baseline
+    yield workload.filled(baseline)
+    for names in {tuple(sorted(placeholders_in(argument) & design.factors.keys())) for argument in workload.arguments}:
         for levels in itertools.islice(itertools.product(*(design.factors[name] for name in names)), 1, None):
-            yield command.filled(baseline | dict(zip(names, levels, strict=True)))
+            yield workload.filled(baseline | dict(zip(names, levels, strict=True)))
 
 
 class _Search:
