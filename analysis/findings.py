@@ -160,7 +160,7 @@ def of_table(
     """Return the findings of a user's table, which was read from the file `name`. `note` says what its rows are."""
     study = experiment.of_table(table, **options)
     for kind in (contrasts.interactions, contrasts.simple):
-        effects.check_size(study, kind)
+        contrasts.check_count(study.parts, kind)
     no_evidence = "A table carries no evidence that its factors took effect"
     notes = (f"{no_evidence}. {note}" if note else f"{no_evidence}, and each row is taken for a separate launch.",)
     return Findings(f"Read from {name}", study, options, notes, input_warnings=warnings)
@@ -168,9 +168,10 @@ def of_table(
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     """Return the rows as plain Python values that JSON can hold. A missing value becomes None."""
-    plain = table.astype(object).where(table.notna(), None).to_dict("records")
-    rows: list[dict[str, Any]] = json.loads(json.dumps(plain, default=lambda value: value.item()))
-    return rows
+    # A large table is converted much faster by its columns than by its rows.
+    values = [column.astype(object).where(column.notna(), None).tolist() for _, column in table.items()]
+    names, columns = list(table), json.loads(json.dumps(values, default=lambda value: value.item()))
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def provenance(run: Run) -> str:

@@ -72,6 +72,12 @@ class Cells:
         return ", ".join(f"{self.factors[factor]}={self.levels[factor][level]}" for factor, level in levels)
 
     @property
+    def layout(self) -> tuple[object, ...]:
+        """A key that is equal for workloads that have the same cells in the same blocks."""
+        observed = (codes.tobytes() for codes in (self.codes, self.cell, self.block) if codes is not None)
+        return (*map(len, self.levels), *observed)
+
+    @property
     def varied(self) -> list[int]:
         """The factors that have more than one level."""
         return [factor for factor, levels in enumerate(self.levels) if len(levels) > 1]

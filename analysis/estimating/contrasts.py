@@ -2,14 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from factorbench.analysis.estimating import limits
 from factorbench.analysis.estimating.cells import Cells, Codes, Floats
 from factorbench.analysis.estimating.fractions import Fraction
 
+Kind = Callable[[Cells], Iterator["Contrast"]]
+"""One of the functions `main`, `interactions` and `simple`."""
 _SIGNS = {2: np.array([-1, 1]), 4: np.array([1, -1, -1, 1])}
 """The sign of each cell in a matched set: of two cells for a difference, and of four for an interaction."""
 
@@ -20,6 +24,8 @@ class Contrast:
     """Each factor that moves from its baseline, and the level that it moves to."""
     held: Mapping[int, int]
     """Each factor that is held at one level, and that level."""
+    others: list[int]
+    """The factors over which the contrast is averaged."""
     sets: Codes
     """A row for each matched set of cells that was observed, which starts with the baseline's cell."""
     over: tuple[tuple[int, ...], ...]
@@ -29,7 +35,7 @@ class Contrast:
     aliases: tuple[str, ...] = ()
     """The interactions that a `fitted` contrast cannot be told apart from."""
 
-    @property
+    @cached_property
     def used_and_weights(self) -> tuple[Codes, Floats]:
         """The cells that have a weight, in order, and their weights."""
         if self.fitted is None:
@@ -65,6 +71,7 @@ def _contrasts(cells: Cells, changed: tuple[int, ...], held: tuple[int, ...] = (
         yield Contrast(
             changed=dict(zip(changed, levels, strict=False)),
             held=dict(zip(held, levels[len(changed) :], strict=True)),
+            others=others,
             sets=np.array(list(sets.values()), np.intp).reshape(len(sets), 2 ** len(changed)),
             over=tuple(sets),
         )
@@ -99,26 +106,23 @@ def simple(cells: Cells) -> Iterator[Contrast]:
         yield from _contrasts(cells, (factor,), (given,))
 
 
-def count(cells: Cells) -> dict[object, int]:
-    """Count what `main`, `interactions` and `simple` would each give, without making any of it."""
-    moves = [len(cells.levels[factor]) - 1 for factor in cells.varied]
-    return {
-        main: sum(moves),
-        interactions: sum(map(math.prod, itertools.combinations(moves, 2))),
-        simple: sum(one * (other + 1) for one, other in itertools.permutations(moves, 2)),
-    }
-
-
-def other_factors(cells: Cells, contrast: Contrast) -> list[int]:
-    """Return the factors over which a contrast is averaged."""
-    return [
-        factor for factor in range(len(cells.factors)) if factor not in contrast.changed and factor not in contrast.held
-    ]
+def check_count(parts: Iterable[Cells], kind: Kind) -> None:
+    """Refuse workloads that have too many contrasts of this kind between them, before any is made."""
+    count = 0
+    for cells in parts:
+        moves = [len(cells.levels[factor]) - 1 for factor in cells.varied]
+        if kind is main:
+            count += sum(moves)
+        elif kind is interactions:
+            count += sum(map(math.prod, itertools.combinations(moves, 2)))
+        else:
+            count += sum(one * (other + 1) for one, other in itertools.permutations(moves, 2))
+    limits.check(count, limits.MAX_COMPARISONS, "comparisons", "name fewer factors, or give one of them as --by")
 
 
 def averaged_over(cells: Cells, contrast: Contrast) -> str:
     """Describe the other factors' levels that a contrast covers."""
-    others = other_factors(cells, contrast)
+    others = contrast.others
     if contrast.fitted is not None:
         return f"a fraction of {', '.join(cells.factors[factor] for factor in others)}"
     used = [sorted({combination[position] for combination in contrast.over}) for position in range(len(others))]

@@ -1,16 +1,16 @@
 """Main effects, interactions and simple effects, each as a ratio of times with its interval and verdict."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.estimating import contrasts, crossovers, experiment, limits, verdicts
+from factorbench.analysis.estimating import contrasts, crossovers, experiment, verdicts
 from factorbench.analysis.estimating.cells import Cells, Experiment
-from factorbench.analysis.estimating.contrasts import Contrast
+from factorbench.analysis.estimating.contrasts import Contrast, Kind
 from factorbench.analysis.estimating.experiment import Options
 from factorbench.analysis.estimating.intervals import Estimate, Estimator, Method, exponential
 from factorbench.store import limited_by
@@ -24,7 +24,6 @@ _JUDGEMENT = ("n", "p", "p_adjusted", "p_equivalent", "verdict", "evidence", "bl
 _QUALIFIERS = ("inconclusive_because", "resolution", "per", "least", "least_at", "most", "most_at")
 _REACHED = ("reached", "trials", "baseline_reached", "baseline_trials")
 
-Kind = Callable[[Cells], Iterator[Contrast]]
 _EXTRA_LABELS: dict[Kind, tuple[str, ...]] = {
     contrasts.main: (),
     contrasts.interactions: ("other_factor", "other_level", "other_baseline"),
@@ -79,21 +78,18 @@ class Effect:
         return self.estimator.mean(used[weights < 0])
 
 
-def check_size(study: Experiment, kind: Kind) -> None:
-    """Refuse a study that has too many contrasts of this kind."""
-    count = sum(contrasts.count(cells)[kind] for cells in study.parts)
-    limits.check(count, limits.MAX_COMPARISONS, "comparisons", "name fewer factors, or give one of them as --by")
-
-
 def estimated(study: Experiment, kind: Kind, estimator_type: type[Estimator] = Estimator) -> list[Effect]:
     """Estimate every contrast of one kind, in every workload."""
-    check_size(study, kind)
+    contrasts.check_count(study.parts, kind)
     effects = []
+    of_layout: dict[object, list[Contrast]] = {}
     for cells in study.parts:
+        if (layout := cells.layout) not in of_layout:
+            of_layout[layout] = list(kind(cells))
         estimator = estimator_type(cells, study.order)
         effects += [
             Effect(cells, contrast, estimator.estimate(*contrast.used_and_weights), estimator)
-            for contrast in kind(cells)
+            for contrast in of_layout[layout]
         ]
     return effects
 
@@ -118,14 +114,15 @@ def judged(study: Experiment, effects: Sequence[Effect]) -> list[tuple[Effect, d
     decided = verdicts.decide([estimate for _, estimate in pairs], margins, slower_is)
     rows = []
     for (effect, estimate), verdict in zip(pairs, decided, strict=True):
+        low, high = estimate.interval
         row = {
             **effect.labels,
             **vars(verdict),
             **_from_trials(effect, estimate),
             "measure": effect.cells.measure,
             "difference" if study.linear else "ratio": shown(study, estimate.value),
-            "low": shown(study, estimate.interval[0]),
-            "high": shown(study, estimate.interval[1]),
+            "low": shown(study, low),
+            "high": shown(study, high),
             "n": estimate.n,
             "verdict": verdict.word,
             "over": contrasts.averaged_over(effect.cells, effect.contrast),
@@ -198,9 +195,9 @@ def _crossover(study: Experiment, effect: Effect, verdict: str) -> dict[str, obj
     """Return what changes in the row of an effect whose average hides its parts. It cannot be `equivalent`."""
     margin, is_equivalent = _margin(study, effect), verdict == "equivalent"
     changes: dict[str, object] = {}
-    if parts := crossovers.extremes(effect.cells, effect.contrast, effect.estimator, margin, is_equivalent):
-        for name, part in zip(("least", "most"), parts, strict=True):
-            changes |= {name: shown(study, part.estimate.value), f"{name}_at": part.at}
+    if parts := crossovers.extremes(effect.contrast, effect.estimator, margin, is_equivalent):
+        for name, (levels, estimate) in zip(("least", "most"), parts, strict=True):
+            changes |= {name: shown(study, estimate.value), f"{name}_at": effect.cells.in_words(levels)}
         if verdict in ("equivalent", "inconclusive"):
             changes |= {"verdict": "inconclusive", "inconclusive_because": "interaction", "blocks_needed": None}
     return changes

@@ -92,10 +92,7 @@ def _pools_one_block(study: Experiment) -> bool:
     """Return whether the run has one block, with more cells than its main effects and their pairs can explain."""
     if {block for cells in study.parts for block in cells.blocks} != {1}:
         return False
-    widths = [
-        sum(least_squares.width_of_terms(cells, term) for term in least_squares.terms_up_to(cells, ONE_BLOCK_ORDER))
-        for cells in study.parts
-    ]
+    widths = [least_squares.width_up_to(cells, ONE_BLOCK_ORDER) for cells in study.parts]
     return max(widths) <= limits.MAX_MODEL_COLUMNS and any(
         len(cells.factors) > ONE_BLOCK_ORDER and (cells.may_be_fraction or len(cells.codes) > width + 1)
         for cells, width in zip(study.parts, widths, strict=True)
@@ -174,8 +171,8 @@ def _shaped(
         if not of_run:
             cell_count += len(codes)
             limits.check(cell_count, limits.MAX_CELLS, "or more cells", "name fewer factors, or split the table")
-            readings = resolution.Readings(values[members], rows.cell, rows.block if block else None)
-            rounding = resolution.of(readings, linear, options.get("resolution"))
+            launches = rows.block if block else None
+            rounding = resolution.of(values[members], rows.cell, launches, linear, options.get("resolution"))
         observed = _block_means(rows, len(codes)) if block else rows
         cells = Cells(
             workload=workload,
@@ -193,7 +190,9 @@ def _shaped(
             first_stage=options.get("first_stage"),
             may_be_fraction=not of_run,
         )
-        least_squares.check_width(cells, options.get("order") or 1)
+        if pooled_above := options.get("order"):
+            width = least_squares.width_up_to(cells, pooled_above) - least_squares.width_up_to(cells, 1)
+            limits.check(width, limits.MAX_MODEL_COLUMNS, "parameters for interactions", "give a lower --order")
         parts.append(cells)
     return Experiment(
         tuple(parts), linear, higher_is_better, options.get("margin", DEFAULT_MARGIN), options.get("order")

@@ -99,10 +99,9 @@ def term_columns(cells: Cells, term: Term) -> Matrix:
     return indicators(column, width_of_terms(cells, term), len(cells.y))
 
 
-def check_width(cells: Cells, order: int) -> None:
-    """Refuse a model whose interactions are too many to fit, before any of them is listed."""
-    moves = [len(levels) - 1 for levels in cells.levels]
-    widths = [1] + [0] * min(order, len(moves))
-    for count in moves:
-        widths = [1] + [wider + narrower * count for narrower, wider in itertools.pairwise(widths)]
-    limits.check(sum(widths[2:]), limits.MAX_MODEL_COLUMNS, "parameters for interactions", "give a lower --order")
+def width_up_to(cells: Cells, order: int) -> int:
+    """Return the number of columns that `terms_up_to` take, without listing them, since they may be far too many."""
+    widths = [1] + [0] * min(order, len(cells.levels))
+    for levels in cells.levels:
+        widths = [1] + [wider + narrower * (len(levels) - 1) for narrower, wider in itertools.pairwise(widths)]
+    return sum(widths[1:])

@@ -40,7 +40,7 @@ def rounding(run: Run, trials: pd.DataFrame, cell: Codes, linear: bool, step: fl
     if trials.measure.iloc[0] == "mllog_time":
         # The difference of two Unix times is off by a fraction of a microsecond.
         printed = printed.round(6)
-    cell_rounding = resolution.of(resolution.Readings(printed, cell), linear and not is_rate, step)
+    cell_rounding = resolution.of(printed, cell, None, linear and not is_rate, step)
     if cell_rounding is None or not (linear and is_rate):
         return cell_rounding
     # A rate and its inverse are rounded by the same share of themselves.

@@ -5,7 +5,6 @@ is rounded the same way, so the repeats agree with each other and are all off by
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,24 +23,14 @@ _UNKNOWN_STEP = 0.05
 """The largest step that is assumed where the values do not show one, as a share of their mean."""
 
 
-@dataclass(frozen=True)
-class Readings:
-    """Numbers as they were written down, before any logarithm."""
-
-    values: Floats
-    cell: Codes
-    block: Codes | None = None
-
-
-def of(readings: Readings, linear: bool, step: float | None = None) -> Rounding | None:
+def of(values: Floats, cell: Codes, block: Codes | None, linear: bool, step: float | None) -> Rounding | None:
     """Return the rounding of each cell on the scale of the estimates, or None for exact values.
 
-    `step` is found from the values unless it is given.
+    `values` are as they were written down, before any logarithm. `step` is found from them unless it is given.
     """
-    values, cell = readings.values, readings.cell
     if not len(values):
         return None
-    steps = _steps(readings) if step is None else np.full(len(values), step)
+    steps = _steps(values, cell, block) if step is None else np.full(len(values), step)
     if not steps.any():
         return None
     below = above = steps / 2
@@ -64,15 +53,15 @@ def _middle_range(values: Floats, cell: Codes) -> Floats:
     return np.asarray(ordered[ends - 1 - counts // 10] - ordered[ends - counts + counts // 10])
 
 
-def _steps(readings: Readings) -> Floats:
+def _steps(values: Floats, cell: Codes, block: Codes | None) -> Floats:
     """Return the step to which each value was rounded, or 0 where it looks exact."""
-    sizes = np.abs(readings.values)
+    sizes = np.abs(values)
     distinct = np.unique(sizes[sizes > 0])
     if not len(distinct):
         return np.zeros(len(sizes))
     step = _common_step(distinct)
     if step < _FINEST_REPEATABLE * distinct[0]:
-        step = max(step, _step_behind_ties(readings))
+        step = max(step, _step_behind_ties(values, cell, block))
     return np.maximum(step, _last_significant_digit(sizes, distinct, step))
 
 
@@ -107,18 +96,18 @@ def _last_significant_digit(sizes: Floats, distinct: Floats, step: float) -> Flo
     return np.zeros(len(sizes))
 
 
-def _step_behind_ties(readings: Readings) -> float:
+def _step_behind_ties(values: Floats, cell: Codes, block: Codes | None) -> float:
     """Estimate the step of values such as 25 s ÷ 60, whose many digits repeat exactly from launch to launch."""
-    distinct = np.unique(readings.values)
-    if len(distinct) == len(readings.values):
+    distinct = np.unique(values)
+    if len(distinct) == len(values):
         return 0
     # A row that was copied inside its block is no second launch.
-    launch = np.arange(len(readings.cell)) if readings.block is None else readings.block
-    repeats = np.unique(np.column_stack([readings.cell, readings.values, launch]), axis=0)
+    launch = np.arange(len(cell)) if block is None else block
+    repeats = np.unique(np.column_stack([cell, values, launch]), axis=0)
     if len(distinct) == len(repeats):
         return 0
     gap = float(np.diff(distinct).min(initial=math.inf))
-    if len(np.unique(repeats[:, :2], axis=0)) > readings.cell.max() + 1:
+    if len(np.unique(repeats[:, :2], axis=0)) > cell.max() + 1:
         return gap
     # No cell ever changes, so the gaps are between cells and may be many steps wide.
-    return min(gap, _UNKNOWN_STEP * float(np.abs(readings.values).mean()))
+    return min(gap, _UNKNOWN_STEP * float(np.abs(values).mean()))

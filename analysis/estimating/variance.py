@@ -30,11 +30,10 @@ def anova(data: Run | pd.DataFrame, **options: Unpack[Options]) -> pd.DataFrame:
 
 def anova_of(study: Experiment) -> pd.DataFrame:
     parts = [cells for cells in study.parts if len(cells.codes) > 1]
-    # Workloads with the same cells in the same blocks share their model, so they are fitted together.
+    # Workloads with the same layout share their model, so they are fitted together.
     alike: dict[object, list[Cells]] = {}
     for cells in parts:
-        layout = (codes.tobytes() for codes in (cells.codes, cells.cell, cells.block) if codes is not None)
-        alike.setdefault((*map(len, cells.levels), *layout), []).append(cells)
+        alike.setdefault(cells.layout, []).append(cells)
     rows_of = {}
     for group in alike.values():
         lines = _sums_of_squares(group[0], np.column_stack([cells.y - cells.y[0] for cells in group]), study.order)
@@ -48,15 +47,11 @@ def _sums_of_squares(cells: Cells, y: Floats, order: int | None) -> list[tuple[s
     """Return each term's name, its sum of squares in each column of `y`, and its df. The residual comes last."""
     if order is None:
         order = 1
-        while order < len(cells.factors) and (
-            sum(least_squares.width_of_terms(cells, term) for term in least_squares.terms_up_to(cells, order + 1))
-            <= _MAX_COLUMNS
-        ):
+        while order < len(cells.factors) and least_squares.width_up_to(cells, order + 1) <= _MAX_COLUMNS:
             order += 1
-    limits.check(len(least_squares.terms_up_to(cells, order)), limits.MAX_MODEL_TERMS, "terms", "give a lower --order")
-    columns = {
-        term: least_squares.term_columns(cells, term)[cells.cell] for term in least_squares.terms_up_to(cells, order)
-    }
+    terms = least_squares.terms_up_to(cells, order)
+    limits.check(len(terms), limits.MAX_MODEL_TERMS, "terms", "give a lower --order")
+    columns = {term: least_squares.term_columns(cells, term)[cells.cell] for term in terms}
 
     @functools.cache
     def fit(kept: frozenset[least_squares.Term], block: bool) -> tuple[Floats, int]:

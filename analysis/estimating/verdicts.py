@@ -88,8 +88,9 @@ def _blocks_needed(estimate: Estimate, margin: float, family: int) -> int | None
         two_sided, one_sided, power = _quantiles(blocks, family)
         if size / error >= two_sided + power:
             return True
-        distances = ((margin + side * size) / error - one_sided for side in (-1, 1))
-        return size < margin and sum(special.stdtr(blocks - 1, distance) for distance in distances) - 1 >= _POWER
+        near, far = (margin - size) / error - one_sided, (margin + size) / error - one_sided
+        # With the near end of the margin out of reach, the power is a half at most, and need not be computed.
+        return near > 0 and special.stdtr(blocks - 1, near) + special.stdtr(blocks - 1, far) - 1 >= _POWER
 
     # More blocks never lower the power.
     position = bisect.bisect_left(_BLOCK_COUNTS, True, bisect.bisect(_BLOCK_COUNTS, estimate.n), key=is_enough)
