@@ -8,7 +8,7 @@ from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.telemetry import blocks_caption
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.predicting import predictions, steps
-from factorbench.analysis.presenting import workload_figures
+from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, field, percent, scaled, with_span
 from factorbench.analysis.report.document import Picture
 
@@ -23,12 +23,23 @@ def _prediction(findings: Findings) -> pd.DataFrame | None:
 
 
 def _figures(findings: Findings) -> Iterator[Picture]:
-    if findings.tables.has_rows("prediction"):
-        table = findings.tables["prediction"]
-        errors = table.error.abs()
-        caption = f"The predictions' median error is {errors.median():.0%}, and the worst {errors.max():.0%}"
-        figure = workload_figures.prediction_plot(table, findings.source)
-        yield Picture("prediction", figure, f"{caption}; {blocks_caption(findings)}")
+    if not findings.tables.has_rows("prediction"):
+        return
+    table = findings.tables["prediction"]
+    with style.drawing(3.8, findings.source) as figure:
+        axes = figure.subplots()
+        for index, (cell, rows) in enumerate(table.groupby("cell", sort=False)):
+            look = style.series(index, linestyle="", markersize=4, label=cell)
+            axes.plot(1000 * rows.measured_seconds, 100 * rows.error, **look)
+        axes.axhline(0, color=style.GREY, linewidth=0.8, label="exact")
+        axes.set(xscale="log", xlabel="Measured step (ms)", ylabel="Predicted less measured (% of measured)")
+        axes.margins(0.12)
+        style.plain_log_ticks(axes.xaxis)
+        figure.legend(loc="outside lower center", ncols=2)
+        style.name_points(axes, 1000 * table.measured_seconds, 100 * table.error, table.workload)
+    errors = table.error.abs()
+    caption = f"The predictions' median error is {errors.median():.0%}, and the worst {errors.max():.0%}"
+    yield Picture("prediction", figure, f"{caption}; {blocks_caption(findings)}")
 
 
 ANALYSIS = Analysis(

@@ -9,7 +9,6 @@ import pandas as pd
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
 from factorbench.analysis.estimating import contrasts, effects, experiment, intervals, measures, verdicts
-from factorbench.analysis.estimating.effects import Effect
 from factorbench.analysis.estimating.intervals import Estimate, exponential
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import figures, words
@@ -20,12 +19,6 @@ from factorbench.design.factors import emulation
 from factorbench.store.reader import Run, worst
 
 _SCHEDULE_MARGIN = 0.03
-_CONTROL_NAMES = {"twin": "twin", "one_device": "one-device", "all_reduce": "all-reduce", "free_link": "free-link"}
-
-
-def expects_effect(control: str) -> bool:
-    """Return whether a control passes by showing an effect. The others pass by showing none."""
-    return control == "all_reduce"
 
 
 def controls(run: Run, main_effects: pd.DataFrame, margin: float) -> pd.DataFrame:
@@ -46,7 +39,8 @@ def controls(run: Run, main_effects: pd.DataFrame, margin: float) -> pd.DataFram
         (verdict,) = verdicts.decide([estimate], [math.log1p(margin)])
         # The twin and the free link vouch for every effect, and the other controls for those of the interconnect.
         vouched = main_effects if control in ("twin", "free_link") else main_effects[main_effects.factor == factor]
-        claimed, expected = smallest_claim(vouched, margin), expects_effect(control)
+        # The bare all-reduce passes by showing an effect, and the others by showing none.
+        claimed, expected = smallest_claim(vouched, margin), control == "all_reduce"
         outcome = judge(estimate, verdict.word, claimed, expected)
         rows.append(
             {
@@ -90,28 +84,25 @@ def judge(estimate: Estimate, verdict: str, claimed: float, effect_expected: boo
 
 def _pairs(run: Run) -> Iterator[tuple[str, str, str, str, pd.DataFrame]]:
     """Yield each control's name, factor, level and baseline, with its trials marked by `is_level`."""
-    design = run.design
     trials = run.trials[~run.trials.superseded & ~run.trials.check]
     if len(twins := trials[trials.role == "twin"]):
         same = ["group", *run.factors]
         pair = trials[(trials[same] == twins[same].iloc[0]).all(axis=1)]
         yield "twin", "launch", "twin", "baseline", pair.assign(is_level=pair.role == "twin")
-    for control in ("one_device", "all_reduce"):
+    for control in ("one_device", "all_reduce", "free_link"):
         if len(pair := trials[trials.role == control]):
-            baseline, level = (name for name in design.factors["interconnect"] if name in set(pair.interconnect))
+            levels = (name for name in run.design.levels("interconnect") if name in set(pair.interconnect))
+            baseline, level = emulation.CONTROL_LEVELS if control == "free_link" else levels
             yield control, "interconnect", level, baseline, pair.assign(is_level=pair.interconnect == level)
-    if len(pair := trials[trials.role == "free_link"]):
-        baseline, level = emulation.CONTROL_LEVELS
-        yield "free_link", "interconnect", level, baseline, pair.assign(is_level=pair.interconnect == level)
 
 
-def schedule_check(run: Run, in_turns: list[Effect]) -> pd.DataFrame:
+def _schedule_check(findings: Findings) -> pd.DataFrame:
     """Compare each main effect from the blocks that took turns with the same effect from the solo blocks."""
-    solo_effects = effects.estimated(experiment.of_run(run, check=True), contrasts.main)
+    solo_effects = effects.estimated(experiment.of_run(findings.run, check=True), contrasts.main)
     solo_by_labels = {tuple(effect.labels.values()): effect for effect in solo_effects}
     pairs = [
         (effect.labels, effect.estimate, other.estimate)
-        for effect in in_turns
+        for effect in findings.main
         if effect.estimate and (other := solo_by_labels.get(tuple(effect.labels.values()))) and other.estimate
         if effect.contrast.over == other.contrast.over
     ]
@@ -161,10 +152,9 @@ def _sentences(findings: Findings) -> Iterator[str]:
 def _warnings(findings: Findings) -> Iterator[str]:
     rows = findings.tables.rows("controls")
     for row in rows:
-        name = _CONTROL_NAMES[row["control"]]
+        name = row["control"].replace("_", "-")
         if row["passed"] is False:
-            expected = expects_effect(row["control"])
-            what = "showed no effect where one belongs" if expected else "showed an effect"
+            what = "showed no effect where one belongs" if row["expected"] == "an effect" else "showed an effect"
             yield f"The {name} control failed: it {what} ({row['ratio']:.3f}×)."
         elif row["passed"] is None and row["low"] is not None:
             yield (
@@ -173,7 +163,7 @@ def _warnings(findings: Findings) -> Iterator[str]:
                 f"{row['claimed']:.3f}. More blocks would narrow it."
             )
     for control in sorted(set(findings.run.trials.role) - {"main"} - {row["control"] for row in rows}):
-        yield f"The {_CONTROL_NAMES[control]} control has no usable pair of trials, so it checks nothing."
+        yield f"The {control.replace('_', '-')} control has no usable pair of trials, so it checks nothing."
     for row in findings.tables.rows("schedule_check"):
         if row["verdict"] == "differ":
             yield (
@@ -209,7 +199,7 @@ ANALYSIS = Analysis(
         ),
         Table(
             key="schedule_check",
-            compute=lambda findings: schedule_check(findings.run, findings.main),
+            compute=_schedule_check,
             title="Turns against solo",
             explanation="Each main effect as the turns gave it, over the same from blocks that ran one arm at a time.",
             columns={

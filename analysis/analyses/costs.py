@@ -5,13 +5,14 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
 from factorbench.analysis.estimating import intervals, measures
 from factorbench.analysis.findings import Findings
-from factorbench.analysis.presenting import figures
+from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, field, scaled, with_span
 from factorbench.analysis.presenting.words import Row, ratio
 from factorbench.analysis.report.document import Picture
@@ -101,11 +102,31 @@ def _steps_to_repay(row: Row) -> object:
 
 
 def _figures(findings: Findings) -> Iterator[Picture]:
-    if findings.tables.has_rows("effects") and findings.tables.has_rows("bandwidth"):
-        figure = figures.bandwidth_plot(findings.tables["bandwidth"], findings.source)
-        caption = "The time that each rate limit adds to a step. Below the line, overlap hides part of it. "
-        caption += bars_caption(findings)
-        yield Picture("bandwidth", figure, caption)
+    """Draw the time that each rate limit added to a step against the time that was predicted."""
+    if not (findings.tables.has_rows("effects") and findings.tables.has_rows("bandwidth")):
+        return
+    table = findings.tables["bandwidth"]
+    with style.drawing(3.4, findings.source) as figure:
+        axes = figure.subplots()
+        groups = table.groupby(["workload", "cell"], sort=False)
+        # With more series than colours, the points get their names in place of a legend.
+        is_crowded = groups.ngroups > len(style.COLOURS)
+        for index, ((workload, cell), rows) in enumerate(groups):
+            look = style.series(index, label=f"{workload} {cell}".strip() + ", measured")
+            if is_crowded:
+                look = style.series(0, label=None if index else "measured")
+            predicted, added = 1000 * rows.predicted_seconds, 1000 * rows.added_seconds
+            bars = 1000 * style.error_bars(rows, "added_seconds")
+            axes.errorbar(predicted, added, bars, linestyle="", capsize=2, **look)
+        ends = np.array([0, 1050 * table.predicted_seconds.max()])
+        axes.plot(ends, ends, color=style.GREY, linewidth=0.8, label="bytes ÷ rate, predicted")
+        axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="#e6e6e6", zorder=0, label="±10%")
+        axes.set(xlabel="Bytes ÷ rate (ms)", ylabel="Time added to a step (ms)")
+        figure.legend(loc="outside lower center", ncols=3)
+        if is_crowded:
+            style.name_points(axes, 1000 * table.predicted_seconds, 1000 * table.added_seconds, table.workload)
+    caption = "The time that each rate limit adds to a step. Below the line, overlap hides part of it."
+    yield Picture("bandwidth", figure, f"{caption} {bars_caption(findings)}")
 
 
 ANALYSIS = Analysis(

@@ -12,7 +12,7 @@ from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.words import duration, number
 from factorbench.design.factors import precision
-from factorbench.store.reader import attempts_of, counted_trials
+from factorbench.store.reader import counted_trials, stored_trials
 from factorbench.store.readings import Program, Script
 from factorbench.store.records import LossWindow, Trial
 
@@ -35,26 +35,21 @@ class _Arm:
     workload: str
     name: str
     trials: list[Trial]
-    programs: list[Program]
-
-    @property
-    def program(self) -> Program:
-        return self.programs[0]
+    program: Program
+    """What the first trial ran."""
 
 
 @once
 def _arms(findings: Findings) -> list[_Arm]:
     run = findings.run
-    watched = {trial.trial: trial for attempt in attempts_of(run) for trial in attempt.trials if trial.program}
+    watched = {trial.trial: trial for trial in stored_trials(run) if trial.program}
     arms: dict[tuple[str, str], _Arm] = {}
     for trial in filter(None, map(watched.get, counted_trials(run).trial if watched else ())):
         levels = {name: trial.cell.levels[name] for name in run.design.factors}
         name = ", ".join(level if factor == "command" else f"{factor}={level}" for factor, level in levels.items())
-        arm = arms.setdefault(
-            (trial.cell.workload, name), _Arm(trial.cell.workload, name or trial.cell.workload, [], [])
-        )
-        arm.trials.append(trial)
-        arm.programs.extend(filter(None, [trial.program]))
+        assert trial.program is not None
+        workload = trial.cell.workload
+        arms.setdefault((workload, name), _Arm(workload, name or workload, [], trial.program)).trials.append(trial)
     return list(arms.values())
 
 
@@ -183,7 +178,8 @@ def _long_steps_share(findings: Findings, trials: Sequence[Trial]) -> float:
 def _warnings(findings: Findings) -> Iterator[str]:
     yield from filter(None, itertools.starmap(_loss_warning, _with_baselines(findings)))
     for arm in _arms(findings):
-        if changed := next(filter(None, (_differences(program, arm.program) for program in arm.programs)), None):
+        changes = (_differences(trial.program, arm.program) for trial in arm.trials if trial.program)
+        if changed := next(filter(None, changes), None):
             yield f"`{arm.name}` changed during the run, in {', '.join(changed)}. Its trials are pooled all the same."
         if arm.program.reached != "step":
             continue

@@ -7,10 +7,10 @@ import pandas as pd
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import contrasts, effects, quality
 from factorbench.analysis.findings import Findings
-from factorbench.analysis.presenting import figures
+from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import CHANGE, ESTIMATE_AND_VERDICT
 from factorbench.analysis.report.document import Picture
-from factorbench.store.reader import main_trials
+from factorbench.store.reader import in_words, main_trials
 
 
 def _split(findings: Findings) -> pd.DataFrame | None:
@@ -24,9 +24,25 @@ def _split(findings: Findings) -> pd.DataFrame | None:
 
 
 def _figures(findings: Findings) -> Iterator[Picture]:
-    if "split" in findings.tables:
-        caption = f"Held-out quality, a line for each of {len(main_trials(findings.run))} trials. {findings.source}."
-        yield Picture("split", figures.curves_plot(findings.run, findings.source), caption)
+    """Draw each trial's held-out quality against its training time."""
+    if "split" not in findings.tables:
+        return
+    run = findings.run
+    trials = run.trials[run.trials.included & (run.trials.role == "main")]
+    turns = run.turns.merge(trials[["trial", "workload"]].assign(cell=in_words(trials, run.factors)))
+    measured = [workload for workload in run.design.workloads if workload.label in set(turns.workload)]
+    goals = {workload.label: workload.goal for workload in measured if workload.goal}
+    with style.panels(len(goals), 2.5, findings.source) as (figure, grid):
+        for axes, (workload, goal) in zip(grid, goals.items(), strict=True):
+            for index, (cell, cell_turns) in enumerate(turns[turns.workload == workload].groupby("cell")):
+                for number, (_, curve) in enumerate(cell_turns.groupby("trial")):
+                    look = style.series(index, linewidth=0.8, markersize=2, label=None if number else cell or "a trial")
+                    axes.plot(curve.seconds.cumsum(), curve.quality, **look)
+            axes.axhline(goal.target, color=style.GREY, linewidth=0.8, linestyle="--", label="target")
+            axes.set(title=workload, xlabel="Training time (s)", ylabel=goal.metric)
+            axes.legend(fontsize=7)
+    caption = f"Held-out quality, a line for each of {len(main_trials(run))} trials. {findings.source}."
+    yield Picture("split", figure, caption)
 
 
 ANALYSIS = Analysis(

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import intervals, measures
 from factorbench.analysis.findings import Findings, records
-from factorbench.analysis.presenting import figures
+from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, field, scaled, spanned
 from factorbench.analysis.presenting.words import Row, number
 from factorbench.analysis.report.document import Picture
@@ -108,10 +109,22 @@ def _sentences(findings: Findings) -> Iterator[str]:
 
 
 def _figures(findings: Findings) -> Iterator[Picture]:
-    if findings.tables.has_rows("remedies") and len(table := findings.tables["remedies"].dropna(subset="won_back")):
-        table, source = table[:_MAX_BARS], findings.source
-        caption = f"What each remedy wins back. Bars are 95% intervals over {table.n.min()} blocks or more. {source}."
-        yield Picture("remedies", figures.remedies_plot(table, source), caption)
+    """Draw the share of a slower link's cost that each remedy wins back."""
+    if not any(row["won_back"] is not None for row in findings.tables.rows("remedies")):
+        return
+    table, source = findings.tables["remedies"].dropna(subset="won_back")[:_MAX_BARS], findings.source
+    varying = [table[name] for name in ("workload", "level", "cell") if table[name].nunique() > 1]
+    labels = [", ".join(parts) for parts in zip(*varying, table.remedy, strict=True)]
+    with style.drawing(1.2 + 0.25 * len(table), source) as figure:
+        axes, places = figure.subplots(), np.arange(len(table))
+        bars = 100 * style.error_bars(table, "won_back", "won_back_low", "won_back_high")
+        axes.barh(places, 100 * table.won_back, 0.6, xerr=bars, color=style.COLOURS[0], capsize=2)
+        axes.axvline(100, color=style.GREY, linestyle="--", label="as fast as the first link without a remedy")
+        axes.set(yticks=places, yticklabels=labels, xlabel="The slower link's cost that is won back (%)")
+        axes.invert_yaxis()
+        figure.legend(loc="outside lower right")
+    caption = f"What each remedy wins back. Bars are 95% intervals over {table.n.min()} blocks or more. {source}."
+    yield Picture("remedies", figure, caption)
 
 
 ANALYSIS = Analysis(

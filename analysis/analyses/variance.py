@@ -8,16 +8,21 @@ import pandas as pd
 from factorbench.analysis.analyses.base import Analysis, Table, once
 from factorbench.analysis.estimating import diagnostics, variance
 from factorbench.analysis.findings import Findings
-from factorbench.analysis.presenting import figures
+from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, Columns, percent, scaled
 from factorbench.analysis.report.document import Picture
-from factorbench.store.reader import main_trials
+from factorbench.store.reader import in_words, main_trials
+
+_MAX_DRAWN_CELLS = 7
 
 
 @once
 def _turn_logs(findings: Findings) -> pd.DataFrame:
-    run = findings.run
-    return diagnostics.turn_logs(main_trials(run), run.turns, run.factors)
+    """Return a row for each turn, with its `workload`, `cell`, `launch`, `turn`, and log time for a unit as `y`."""
+    run, trials = findings.run, main_trials(findings.run)
+    known = trials[["trial", "workload"]].assign(cell=in_words(trials, run.factors) or "")
+    turns = known.merge(run.turns[["trial", "turn", "seconds", "units"]]).rename(columns={"trial": "launch"})
+    return turns.assign(y=np.log((turns.seconds / turns.units).to_numpy(float)))
 
 
 def _variance(findings: Findings) -> pd.DataFrame:
@@ -45,10 +50,31 @@ def _warnings(findings: Findings) -> Iterator[str]:
 
 
 def _figures(findings: Findings) -> Iterator[Picture]:
-    if findings.tables.has_rows("variance"):
-        blocks = main_trials(findings.run).block.nunique()
-        caption = f"Each turn's time, as a median over {blocks} blocks. Flat lines have settled. {findings.source}."
-        yield Picture("variance", figures.turns_plot(_turn_logs(findings), findings.source), caption)
+    """Draw each turn's time over its trial's median, as a median over blocks. A slope means unsettled steps."""
+    if not findings.tables.has_rows("variance"):
+        return
+    logs = _turn_logs(findings)
+    relative = logs.assign(y=logs.y - logs.groupby("launch").y.transform("median"))
+    workloads = sorted(relative.workload.unique())[:12]
+    with style.panels(len(workloads), 2.2, findings.source) as (figure, grid):
+        for axes, workload in zip(grid, workloads, strict=True):
+            workload_turns = relative[relative.workload == workload]
+            if workload_turns.cell.nunique() > _MAX_DRAWN_CELLS:
+                workload_turns = workload_turns.assign(cell="all cells")
+            for index, (cell, turns) in enumerate(workload_turns.groupby("cell")):
+                grouped = turns.groupby("turn").y
+                median = grouped.median()[grouped.size() >= grouped.size().max() / 2]
+                look = style.series(index, linewidth=0.9, markersize=2, label=cell or "its one cell")
+                axes.plot(median.index, np.exp(median), **look)
+            axes.axhline(1, color=style.GREY, linewidth=0.6, zorder=0)
+            low, high = axes.get_ylim()
+            axes.set(title=workload, xlabel="Turn", ylim=(min(low, 0.9), max(high, 1.15)))
+            axes.locator_params(axis="x", integer=True)
+            axes.legend(fontsize=6.5)
+        figure.supylabel("Time over the trial's median", fontsize=9)
+    blocks = main_trials(findings.run).block.nunique()
+    caption = f"Each turn's time, as a median over {blocks} blocks. Flat lines have settled. {findings.source}."
+    yield Picture("variance", figure, caption)
 
 
 ANALYSIS = Analysis(

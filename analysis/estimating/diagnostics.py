@@ -10,7 +10,6 @@ from scipy import special
 from factorbench.analysis.estimating import intervals
 from factorbench.analysis.estimating.cells import Experiment, Floats
 from factorbench.analysis.estimating.effects import MAIN_LABELS, Effect, shown
-from factorbench.store.reader import in_words
 
 _FEWEST_BLOCKS = 5
 _DRIFT = 0.03
@@ -46,13 +45,6 @@ def outlying_blocks(study: Experiment, effects: Sequence[Effect]) -> pd.DataFram
             value, others = shown(study, values[position]), shown(study, np.delete(values, positions).mean())
             rows.append({**effect.labels, "block": blocks[position], "value": value, "other_blocks": others})
     return pd.DataFrame(rows, columns=[*MAIN_LABELS, "block", "value", "other_blocks"])
-
-
-def turn_logs(trials: pd.DataFrame, turns: pd.DataFrame, factors: Sequence[str]) -> pd.DataFrame:
-    """Return a row for each turn, with its `workload`, `cell`, `launch`, `turn`, and log time for a unit as `y`."""
-    known = trials[["trial", "workload"]].assign(cell=in_words(trials, factors) or "")
-    joined = known.merge(turns[["trial", "turn", "seconds", "units"]], on="trial").rename(columns={"trial": "launch"})
-    return joined.assign(y=np.log((joined.seconds / joined.units).to_numpy(float)))
 
 
 def unsettled(logs: pd.DataFrame) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Figures of effects, interactions, turn times and quality curves."""
+"""Figures of effects and interactions."""
 
 import itertools
 import textwrap
@@ -15,7 +15,7 @@ from factorbench.analysis.estimating.intervals import Estimator, exponential
 from factorbench.analysis.presenting import style, words
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput
-from factorbench.store.reader import Run, in_words
+from factorbench.store.reader import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -165,83 +165,3 @@ def _panel(axes: "Axes", study: Experiment, cells: Cells, first: int, second: in
     axes.set_xticks(range(len(names)), names, rotation=30 if sum(map(len, names)) > 20 else 0)
     axes.set(xlabel=cells.factors[first], title=cells.workload or "", xlim=(-0.3, len(names) - 0.7))
     axes.legend(fontsize=7)
-
-
-def bandwidth_plot(table: pd.DataFrame, source: str) -> "Figure":
-    """Draw the time that each rate limit added to a step against the time that was predicted."""
-    with style.drawing(3.4, source) as figure:
-        axes = figure.subplots()
-        groups = table.groupby(["workload", "cell"], sort=False)
-        # With more series than colours, the points get their names in place of a legend.
-        is_crowded = groups.ngroups > len(style.COLOURS)
-        for index, ((workload, cell), rows) in enumerate(groups):
-            look = style.series(index, label=f"{workload} {cell}".strip() + ", measured")
-            if is_crowded:
-                look = style.series(0, label=None if index else "measured")
-            predicted, added = 1000 * rows.predicted_seconds, 1000 * rows.added_seconds
-            bars = 1000 * style.error_bars(rows, "added_seconds")
-            axes.errorbar(predicted, added, bars, linestyle="", capsize=2, **look)
-        ends = np.array([0, 1050 * table.predicted_seconds.max()])
-        axes.plot(ends, ends, color=style.GREY, linewidth=0.8, label="bytes ÷ rate, predicted")
-        axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="#e6e6e6", zorder=0, label="±10%")
-        axes.set(xlabel="Bytes ÷ rate (ms)", ylabel="Time added to a step (ms)")
-        figure.legend(loc="outside lower center", ncols=3)
-        if is_crowded:
-            style.name_points(axes, 1000 * table.predicted_seconds, 1000 * table.added_seconds, table.workload)
-    return figure
-
-
-def remedies_plot(table: pd.DataFrame, source: str) -> "Figure":
-    """Draw the share of a slower link's cost that each remedy wins back."""
-    varying = [table[name] for name in ("workload", "level", "cell") if table[name].nunique() > 1]
-    labels = [", ".join(parts) for parts in zip(*varying, table.remedy, strict=True)]
-    with style.drawing(1.2 + 0.25 * len(table), source) as figure:
-        axes, places = figure.subplots(), np.arange(len(table))
-        bars = 100 * style.error_bars(table, "won_back", "won_back_low", "won_back_high")
-        axes.barh(places, 100 * table.won_back, 0.6, xerr=bars, color=style.COLOURS[0], capsize=2)
-        axes.axvline(100, color=style.GREY, linestyle="--", label="as fast as the first link without a remedy")
-        axes.set(yticks=places, yticklabels=labels, xlabel="The slower link's cost that is won back (%)")
-        axes.invert_yaxis()
-        figure.legend(loc="outside lower right")
-    return figure
-
-
-def turns_plot(logs: pd.DataFrame, source: str, most_cells: int = 7) -> "Figure":
-    """Draw each turn's time over its trial's median, as a median over blocks. A slope means unsettled steps."""
-    relative = logs.assign(y=logs.y - logs.groupby("launch").y.transform("median"))
-    workloads = sorted(relative.workload.unique())[:12]
-    with style.panels(len(workloads), 2.2, source) as (figure, grid):
-        for axes, workload in zip(grid, workloads, strict=True):
-            workload_turns = relative[relative.workload == workload]
-            if workload_turns.cell.nunique() > most_cells:
-                workload_turns = workload_turns.assign(cell="all cells")
-            for index, (cell, turns) in enumerate(workload_turns.groupby("cell")):
-                grouped = turns.groupby("turn").y
-                median = grouped.median()[grouped.size() >= grouped.size().max() / 2]
-                look = style.series(index, linewidth=0.9, markersize=2, label=cell or "its one cell")
-                axes.plot(median.index, np.exp(median), **look)
-            axes.axhline(1, color=style.GREY, linewidth=0.6, zorder=0)
-            low, high = axes.get_ylim()
-            axes.set(title=workload, xlabel="Turn", ylim=(min(low, 0.9), max(high, 1.15)))
-            axes.locator_params(axis="x", integer=True)
-            axes.legend(fontsize=6.5)
-        figure.supylabel("Time over the trial's median", fontsize=9)
-    return figure
-
-
-def curves_plot(run: Run, source: str) -> "Figure":
-    """Draw each trial's held-out quality against its training time."""
-    trials = run.trials[run.trials.included & (run.trials.role == "main")]
-    turns = run.turns.merge(trials[["trial", "workload"]].assign(cell=in_words(trials, run.factors)))
-    measured = [workload for workload in run.design.workloads if workload.label in set(turns.workload)]
-    goals = {workload.label: workload.goal for workload in measured if workload.goal}
-    with style.panels(len(goals), 2.5, source) as (figure, grid):
-        for axes, (workload, goal) in zip(grid, goals.items(), strict=True):
-            for index, (cell, cell_turns) in enumerate(turns[turns.workload == workload].groupby("cell")):
-                for number, (_, curve) in enumerate(cell_turns.groupby("trial")):
-                    look = style.series(index, linewidth=0.8, markersize=2, label=None if number else cell or "a trial")
-                    axes.plot(curve.seconds.cumsum(), curve.quality, **look)
-            axes.axhline(goal.target, color=style.GREY, linewidth=0.8, linestyle="--", label="target")
-            axes.set(title=workload, xlabel="Training time (s)", ylabel=goal.metric)
-            axes.legend(fontsize=7)
-    return figure

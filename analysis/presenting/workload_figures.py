@@ -225,18 +225,3 @@ def efficiency_plot(source: Run | pd.DataFrame, devices: int = 8, caption: str =
         style.plain_log_ticks(axes.xaxis)
         figure.legend(loc="outside lower center", ncols=4, fontsize=7)
     return figure
-
-
-def prediction_plot(table: pd.DataFrame, source: str) -> "Figure":
-    with style.drawing(3.8, source) as figure:
-        axes = figure.subplots()
-        for index, (cell, rows) in enumerate(table.groupby("cell", sort=False)):
-            look = style.series(index, linestyle="", markersize=4, label=cell)
-            axes.plot(1000 * rows.measured_seconds, 100 * rows.error, **look)
-        axes.axhline(0, color=style.GREY, linewidth=0.8, label="exact")
-        axes.set(xscale="log", xlabel="Measured step (ms)", ylabel="Predicted less measured (% of measured)")
-        axes.margins(0.12)
-        style.plain_log_ticks(axes.xaxis)
-        figure.legend(loc="outside lower center", ncols=2)
-        style.name_points(axes, 1000 * table.measured_seconds, 100 * table.error, table.workload)
-    return figure

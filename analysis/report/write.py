@@ -19,39 +19,33 @@ _NUMERIC = re.compile(r"[-−<]?\d[\d,.]*(e[-+]\d+)?%?|–")
 
 def write(chapters: Sequence[Chapter], out: Path) -> Path:
     """Write the page, its figures and its tables into `out`, and return the path of `report.html`."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     try:
+        out.mkdir(parents=True, exist_ok=True)
         images = {}
         for number, chapter in enumerate(chapters, 1):
             prefix = f"{number}-" if len(chapters) > 1 else ""
             for item in chapter.items:
                 if isinstance(item, Picture):
-                    png = exports.write_figure(item.figure, _ensure_folder(out / "figures") / f"{prefix}{item.key}")
+                    (out / "figures").mkdir(exist_ok=True)
+                    png = exports.write_figure(item.figure, out / "figures" / f"{prefix}{item.key}")
                     images[id(item)] = base64.b64encode(png.read_bytes()).decode()
                 elif isinstance(item, View):
-                    path = _ensure_folder(out / "tables") / f"{prefix}{item.key}.csv"
+                    (out / "tables").mkdir(exist_ok=True)
+                    path = out / "tables" / f"{prefix}{item.key}.csv"
                     exports.write_csv(item.data, path)
                     path.with_suffix(".tex").write_text(exports.latex(item, chapter.source), "utf-8")
-        page = _template().render(
+        page = templates.get_template("report.html.j2").render(
             chapters=chapters,
             image=lambda item: images[id(item)],
             numeric=lambda column: all(map(_NUMERIC.fullmatch, column[:_MAX_ROWS])),
             most_rows=_MAX_ROWS,
             version=factorbench.__version__,
         )
-        (_ensure_folder(out) / "report.html").write_text(page, "utf-8")
+        (out / "report.html").write_text(page, "utf-8")
     except OSError as error:
         raise BadInput(
             f"{error.filename or out}: the report cannot be written ({error.strerror}); try --out"
         ) from error
     return out / "report.html"
-
-
-def _ensure_folder(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def _template() -> jinja2.Template:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template("report.html.j2")

@@ -141,7 +141,7 @@ class Run:
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        design = self.design
+        design, trials = self.design, stored_trials(self)
         counted = folder.counted(self._attempts)
         rows = [
             _row(trial, superseded=counted.get(attempt.key) is not attempt, planned=trial.block <= design.blocks)
@@ -161,12 +161,9 @@ class Run:
         if table.device_batch.notna().all():
             kinds["batch"] = int
         if design.links:
-            table["emulated"] = [trial.cell.link is not None for attempt in self._attempts for trial in attempt.trials]
+            table["emulated"] = [trial.cell.link is not None for trial in trials]
             kinds["emulated"] = bool
-        return self._with_limits(table.astype(kinds | dict.fromkeys(measured, float)))
-
-    def _with_limits(self, table: pd.DataFrame) -> pd.DataFrame:
-        trials = [trial for attempt in self._attempts for trial in attempt.trials]
+        table = table.astype(kinds | dict.fromkeys(measured, float))
         columns = ["gpu_busy_share", "gpu_communication_share"]
         table[columns] = pd.DataFrame(limited_by.gpu_shares(trials, lambda: self.telemetry), None, columns, float)
         table["input_wait_share"] = table.input_wait_seconds / table.seconds
@@ -195,10 +192,7 @@ class Run:
         columns = [field.name for field in dataclasses.fields(TABLES[name])]
         parts = [pd.read_csv(io.BytesIO(b"".join([header, b"\n", *lines]))) for header, lines in bodies.items()]
         table = pd.concat(parts, ignore_index=True).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
-        return self._with_origin(table)
-
-    def _with_origin(self, table: pd.DataFrame) -> pd.DataFrame:
-        hosts = {trial.trial: trial.host for attempt in self._attempts for trial in attempt.trials}
+        hosts = {trial.trial: trial.host for trial in stored_trials(self)}
         return table.assign(run=self._name, host=table.trial.map(hosts))
 
 
@@ -212,6 +206,10 @@ def record_of(run: Run) -> RunRecord:
 def attempts_of(run: Run) -> list[folder.Attempt]:
     """Return every committed attempt at a group, the superseded ones too."""
     return run._attempts
+
+
+def stored_trials(run: Run) -> list[Trial]:
+    return [trial for attempt in run._attempts for trial in attempt.trials]
 
 
 def damage_of(run: Run) -> list[str]:
@@ -253,7 +251,7 @@ def details(run: Run, name: Detail, trials: pd.DataFrame, carry: Sequence[str] =
     `ranks` has a row for each rank, and `evidence` one for each factor. `conditions` has a row for each trial, and
     the others for each trial that has a record of that name. A table without rows may lack its columns.
     """
-    stored = {trial.trial: trial for attempt in run._attempts for trial in attempt.trials}
+    stored = {trial.trial: trial for trial in stored_trials(run)}
     keys = trials[["run", "host", "trial", *carry]].to_dict("records")
     rows = [row | key for key in keys for row in _detail_rows(stored[key["trial"]], name)]
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", "host", "trial", *carry])

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from factorbench.store import folder
-from factorbench.store.reader import Run, attempts_of, record_of, with_records
+from factorbench.store.reader import Run, attempts_of, record_of, stored_trials, with_records
 from factorbench.store.redaction import Redactor, holds_own_text
 
 
@@ -20,7 +20,7 @@ def without_secrets(run: Run, redactor: Redactor) -> Run:
 def open_run(path: Path) -> Run:
     """Open a run whose levels, notes and errors are safe to print."""
     run = Run(path)
-    has_faults = any(trial.fault for attempt in attempts_of(run) for trial in attempt.trials)
+    has_faults = any(trial.fault for trial in stored_trials(run))
     if not holds_own_text(run.design) and not has_faults:
         return run
     redactor = Redactor.of_design(run.design, os.environ)
