@@ -9,11 +9,11 @@ Those that estimate effects take a run, or a DataFrame together with the names o
 from factorbench.analysis.analyses.roofline import roofline
 from factorbench.analysis.analyses.scaling import scaling
 from factorbench.analysis.analyses.telemetry import summarize_telemetry
-from factorbench.analysis.characterizing.scheduling import schedule
-from factorbench.analysis.characterizing.space import workload_space
+from factorbench.analysis.analyses.workload_space import workload_space
 from factorbench.analysis.estimating.effects import interactions, main_effects, simple_effects
 from factorbench.analysis.estimating.variance import anova, variance_components
 from factorbench.analysis.predicting.predictions import predict, predict_step_time, slowest_links
+from factorbench.analysis.predicting.scheduling import schedule
 from factorbench.analysis.presenting.figures import forest_plot, interaction_plot
 from factorbench.analysis.presenting.workload_figures import (
     efficiency_plot,

@@ -12,7 +12,7 @@ import pandas as pd
 
 import factorbench
 from factorbench import analysis, workloads
-from factorbench.analysis.predicting import steps
+from factorbench.analysis.predicting import predictions
 
 
 def _compare(workload: str, rates: list[str], blocks: int, folder: Path) -> pd.DataFrame:
@@ -32,7 +32,7 @@ def _compare(workload: str, rates: list[str], blocks: int, folder: Path) -> pd.D
     trials = factorbench.run(design, folder / workload, platform="cpu").trials
     if not trials.included.all():
         raise SystemExit(f"{workload}: {trials.excluded_because.dropna().iloc[0]}")
-    buckets = steps.on_one_device(
+    buckets = predictions.on_one_device(
         factorbench.run(profiled | {"timing": {"seconds": 0.5}}, folder / "buckets" / workload, platform="cpu")
     )
     one_device_seconds = trials.step_seconds[trials.devices == 1].mean()

@@ -10,8 +10,8 @@ import pandas as pd
 
 from factorbench import analysis
 from factorbench.analysis.analyses import controls
-from factorbench.analysis.characterizing import scheduling
 from factorbench.analysis.estimating import intervals, verdicts
+from factorbench.analysis.predicting import scheduling
 
 
 @dataclass(frozen=True)

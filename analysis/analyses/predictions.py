@@ -6,7 +6,7 @@ import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.findings import Findings
-from factorbench.analysis.predicting import predictions, steps
+from factorbench.analysis.predicting import predictions
 from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, Columns, field, known_limit, percent, scaled, with_span
 from factorbench.analysis.presenting.views import View, view
@@ -72,7 +72,7 @@ def left_out(run: Run, predicted: pd.DataFrame) -> Iterator[str]:
 
 
 def _buckets(findings: Findings) -> pd.DataFrame | None:
-    table = steps.on_one_device(findings.run) if findings.run.design.profile else None
+    table = predictions.on_one_device(findings.run) if findings.run.design.profile else None
     return None if table is None or table.empty else table
 
 

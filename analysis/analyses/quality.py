@@ -5,21 +5,20 @@ from collections.abc import Iterator
 import pandas as pd
 
 from factorbench.analysis.analyses.base import Analysis, Table
-from factorbench.analysis.estimating import contrasts, effects, quality
+from factorbench.analysis.estimating import contrasts, effects, measures
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import CHANGE, ESTIMATE_AND_VERDICT
 from factorbench.analysis.report.document import Picture
 from factorbench.store.reader import in_words, main_trials
 
+_PARTS = {measures.STEPS_TO_QUALITY: "steps to the target", measures.STEP_TIME: "time for a step"}
+
 
 def _split(findings: Findings) -> pd.DataFrame | None:
-    if not any(cells.measure == quality.TIME for cells in findings.study.parts):
+    if not any(cells.measure == measures.TIME_TO_QUALITY for cells in findings.study.parts):
         return None
-    parts = [
-        effects.tabulate(quality.measuring(findings.study, measure), contrasts.main)
-        for measure in (quality.STEPS, quality.STEP_TIME)
-    ]
+    parts = [effects.tabulate(measures.to_quality(findings.study, measure), contrasts.main) for measure in _PARTS]
     return pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)
 
 
@@ -55,7 +54,7 @@ ANALYSIS = Analysis(
             "period.",
             columns={
                 **CHANGE,
-                "Part": lambda row: "time for a step" if row["measure"] == quality.STEP_TIME else "steps to the target",
+                "Part": lambda row: _PARTS[row["measure"]],
                 **ESTIMATE_AND_VERDICT,
             },
         ),

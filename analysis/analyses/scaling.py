@@ -12,10 +12,10 @@ from factorbench.analysis.analyses.telemetry import (
     trial_metrics,
     trials_with_metrics,
 )
-from factorbench.analysis.characterizing import scheduling
 from factorbench.analysis.estimating import effects
 from factorbench.analysis.estimating.intervals import with_ends
 from factorbench.analysis.findings import Findings
+from factorbench.analysis.predicting import scheduling
 from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field, scaled, spanned, with_span
 from factorbench.analysis.report.document import Picture

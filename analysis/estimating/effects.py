@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.estimating import contrasts, crossovers, experiment, verdicts
+from factorbench.analysis.estimating import contrasts, experiment, verdicts
 from factorbench.analysis.estimating.cells import Cells, Experiment
 from factorbench.analysis.estimating.contrasts import Contrast, Kind
 from factorbench.analysis.estimating.experiment import Options
@@ -195,7 +195,7 @@ def _crossover(study: Experiment, effect: Effect, verdict: str) -> dict[str, obj
     """Return what changes in the row of an effect whose average hides its parts. It cannot be `equivalent`."""
     margin, is_equivalent = _margin(study, effect), verdict == "equivalent"
     changes: dict[str, object] = {}
-    if parts := crossovers.extremes(effect.contrast, effect.estimator, margin, is_equivalent):
+    if parts := verdicts.hidden_extremes(effect.contrast, effect.estimator, margin, is_equivalent):
         for name, (levels, estimate) in zip(("least", "most"), parts, strict=True):
             changes |= {name: shown(study, estimate.value), f"{name}_at": effect.cells.in_words(levels)}
         if verdict in ("equivalent", "inconclusive"):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from factorbench.analysis.estimating import least_squares, limits, measures, quality, resolution
+from factorbench.analysis.estimating import least_squares, limits, measures, resolution
 from factorbench.analysis.estimating.cells import Cells, Experiment, Floats, Rows
 from factorbench.design.factors.compiler import in_framework
 from factorbench.design.model import DEFAULT_MARGIN
@@ -46,8 +46,8 @@ def of(data: "Run | pd.DataFrame", **options: Unpack[Options]) -> Experiment:
     if not isinstance(data, Run):
         return of_table(data, **options)
     study = of_run(data, **options)
-    to_quality = any(cells.measure == "time_to_quality" for cells in study.parts)
-    return quality.measuring(study, quality.TIME) if to_quality and not study.linear else study
+    has_target = any(cells.measure == "time_to_quality" for cells in study.parts)
+    return measures.to_quality(study, measures.TIME_TO_QUALITY) if has_target and not study.linear else study
 
 
 def of_run(run: Run, check: bool = False, **options: Unpack[Options]) -> Experiment:

@@ -6,14 +6,14 @@ fraction, that is the mean of the cells at the level less the mean of those at t
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
 from factorbench.analysis.estimating import least_squares
 from factorbench.analysis.estimating.cells import Cells, Floats
-from factorbench.analysis.estimating.least_squares import dense
+from factorbench.analysis.estimating.least_squares import Term, dense
 
 _MAX_COLUMNS, _MAX_CELLS = 128, 4096
 _MAX_TERMS = 5000
@@ -26,8 +26,8 @@ class Fraction:
         self._cells = cells
         self._varied = cells.varied
 
-    def _width(self, factor: int) -> int:
-        return least_squares.width_of_terms(self._cells, (factor,))
+    def _width(self, *factors: int) -> int:
+        return least_squares.width_of_terms(self._cells, factors)
 
     @cached_property
     def _model(self) -> Floats | None:
@@ -49,7 +49,7 @@ class Fraction:
             column = sum(self._width(earlier) for earlier in self._varied if earlier < factor) + level
         else:
             (first, first_level), (second, second_level) = changed.items()
-            if self._width(first) * self._width(second) > _MAX_COLUMNS:
+            if self._width(first, second) > _MAX_COLUMNS:
                 return None
             column = model.shape[1] + (first_level - 1) * self._width(second) + second_level - 1
             model = np.hstack([model, dense(least_squares.term_columns(self._cells, (first, second)))])
@@ -74,20 +74,15 @@ class Fraction:
         return tuple(names)
 
     @cached_property
-    def _interactions(self) -> list[tuple[least_squares.Term, Floats]]:
-        return [
-            (term, self._centred(term))
-            for term in self._terms()
-            if least_squares.width_of_terms(self._cells, term) <= _MAX_COLUMNS
-        ]
-
-    def _terms(self) -> Iterator[least_squares.Term]:
+    def _interactions(self) -> list[tuple[Term, Floats]]:
+        terms: list[Term] = []
         for order in (2, 3, 4):
             count = math.comb(len(self._varied), order)
             if order == 2 or (count <= _MAX_TERMS and count * len(self._cells.codes) <= _MAX_TERMS * _MAX_COLUMNS):
-                yield from itertools.combinations(self._varied, order)
+                terms += itertools.combinations(self._varied, order)
+        return [(term, self._centred(term)) for term in terms if self._width(*term) <= _MAX_COLUMNS]
 
-    def _centred(self, term: least_squares.Term) -> Floats:
+    def _centred(self, term: Term) -> Floats:
         """Return a term's columns in a coding that sums to zero over each factor's levels, which is ±1 for two."""
         product: Floats = np.ones((len(self._cells.codes), 1))
         for factor in term:

@@ -1,4 +1,4 @@
-"""What a run's trials show about their own measure: the work that it counts, and how finely it was printed."""
+"""What a run's trials show about their measure: the work that it counts, its rounding, and the time to quality."""
 
 from dataclasses import replace
 
@@ -6,9 +6,13 @@ import numpy as np
 import pandas as pd
 
 from factorbench.analysis.estimating import resolution
-from factorbench.analysis.estimating.cells import Codes, Rounding
+from factorbench.analysis.estimating.cells import Cells, Codes, Experiment, Floats, Rounding
 from factorbench.store.reader import Run, details
 from factorbench.store.readings import OPTIMIZER_STEPS
+
+TIME_TO_QUALITY = "restricted_mean_time_to_quality"
+STEPS_TO_QUALITY = "restricted_mean_steps_to_quality"
+STEP_TIME = "step_time"
 
 
 def built_in(run: Run, trials: pd.DataFrame) -> pd.DataFrame:
@@ -46,3 +50,32 @@ def rounding(run: Run, trials: pd.DataFrame, cell: Codes, linear: bool, step: fl
     # A rate and its inverse are rounded by the same share of themselves.
     means = np.bincount(cell, seconds) / np.bincount(cell)
     return replace(cell_rounding, slack=cell_rounding.slack * means, variance=cell_rounding.variance * means**2)
+
+
+def _log_of_mean(rows: pd.DataFrame, column: str) -> Floats:
+    """Return values whose mean in each cell is the log of that cell's mean, and whose spread is the delta method's."""
+    mean = rows.groupby("cell")[column].transform("mean")
+    return np.asarray(np.log(mean) + rows[column] / mean - 1)
+
+
+def _evaluation_slack(rows: pd.DataFrame) -> Floats:
+    """Return how much lower the log of each cell's mean could be, since a target is crossed between evaluations."""
+    earliest = (rows.quality_steps - rows.every_steps * rows.reached).clip(lower=1)
+    means = rows.assign(earliest=earliest).groupby("cell")[["quality_steps", "earliest"]].mean()
+    return np.asarray(np.log(means.quality_steps / means.earliest))
+
+
+def _with_measure(cells: Cells, measure: str) -> Cells:
+    rows = cells.trials.assign(cell=cells.rows.cell, block=cells.rows.block)
+    time, steps = _log_of_mean(rows, "quality_seconds"), _log_of_mean(rows, "quality_steps")
+    rows = rows.assign(y=time if measure == TIME_TO_QUALITY else steps if measure == STEPS_TO_QUALITY else time - steps)
+    y = rows.groupby(["block", "cell"]).y.mean().to_numpy()
+    return replace(cells, y=y, measure=measure, resolution=None if measure == STEP_TIME else _evaluation_slack(rows))
+
+
+def to_quality(study: Experiment, measure: str) -> Experiment:
+    """Return the same study with `TIME_TO_QUALITY`, `STEPS_TO_QUALITY` or `STEP_TIME` as its response.
+
+    The time to quality is a mean restricted to the cap. It splits into steps to the target and time for a step.
+    """
+    return replace(study, parts=tuple(_with_measure(cells, measure) for cells in study.parts))

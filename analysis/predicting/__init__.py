@@ -1,1 +1,1 @@
-"""Steps on other links and numbers of devices, predicted from a measured step."""
+"""Computes what has not been run from what has: steps on other links and devices, and schedules."""

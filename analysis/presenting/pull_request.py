@@ -1,7 +1,7 @@
 """What a pull request gets: a result in GitHub's Markdown, and whether it passes `--fail-if`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from factorbench.analysis.findings import Findings
 from factorbench.analysis.presenting import views, words
@@ -42,11 +42,12 @@ def _longest_run_of_backticks(text: str) -> int:
     return max(map(len, re.findall("`+", text)), default=0)
 
 
-def failures(effects: Sequence[Row], not_estimated: Sequence[Row], condition: str, margin: float) -> Iterator[str]:
+def failures(findings: Findings, condition: str) -> Iterator[str]:
     """Yield a sentence for each main effect that fails the gate. A change that was not measured passes neither."""
-    if not effects and not not_estimated:
+    rows, margin = [*findings.tables.rows("not_estimated"), *findings.tables.rows("effects")], findings.study.margin
+    if not rows:
         yield "nothing was compared"
-    for row in (*not_estimated, *effects):
+    for row in rows:
         name = change_name(row)
         if row.get("high") is None:
             yield f"{name} has no interval, and so no verdict"

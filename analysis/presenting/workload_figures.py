@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.predicting import steps
+from factorbench.analysis.predicting import predictions
 from factorbench.analysis.predicting.predictions import TARGET_EFFICIENCY, device_counts
 from factorbench.analysis.presenting import style
 from factorbench.links.curve import at_rate
@@ -203,7 +203,7 @@ def schedule_plot(found: Mapping[str, pd.DataFrame], source: str = "") -> "Figur
 
 def efficiency_plot(source: Run | pd.DataFrame, devices: int = 8, caption: str = "") -> "Figure":
     """Plot predicted scaling efficiency against bus bandwidth, with the named links marked at their peaks."""
-    (count, *_), rows = device_counts(devices), steps.from_source(source)
+    (count, *_), rows = device_counts(devices), predictions.one_device_steps(source)
     peaks = sorted((link.bytes_per_second / 1e9, link.name) for link in NAMED.values())
     gigabytes_per_second = np.geomspace(0.01, 1000, 101)
     caption = f"{caption}. " if caption else ""

@@ -71,8 +71,7 @@ class Presentation:
 
         if self.fail_if is None:
             return True
-        effects, not_estimated = (findings.tables.rows(key) for key in ("effects", "not_estimated"))
-        failures = list(pull_request.failures(effects, not_estimated, self.fail_if, findings.study.margin))
+        failures = list(pull_request.failures(findings, self.fail_if))
         for failure in failures[:_MAX_ROWS]:
             output.tell(f"--fail-if {self.fail_if}: {failure}")
         return not failures

@@ -25,7 +25,7 @@ def predict(
     """Predict step times on several devices from a run on one, and find the slowest link that is fast enough."""
     from factorbench.analysis import findings
     from factorbench.analysis.analyses import predictions as analysis
-    from factorbench.analysis.predicting import predictions, steps
+    from factorbench.analysis.predicting import predictions
     from factorbench.links.named import NAMED
     from factorbench.store import shown
     from factorbench.store.reader import damage_of
@@ -38,7 +38,7 @@ def predict(
         "slowest_links": predictions.slowest_links(loaded, counts),
     }
     source = f"Predicted from one device. {findings.provenance(loaded)}"
-    notes = [*analysis.notes(loaded, steps.on_one_device(loaded))]
+    notes = [*analysis.notes(loaded, predictions.on_one_device(loaded))]
     notes += [f"{chosen.name} stands for {chosen.description}." for chosen in predictions.choose_links(links)]
     warnings = [*damage_of(loaded), *analysis.left_out(loaded, tables["predictions"])]
     output.warn(warnings)
@@ -76,7 +76,7 @@ def schedule(
     """Find the shortest schedule for jobs whose time depends on their device count."""
     from factorbench.analysis import findings
     from factorbench.analysis.analyses import scaling
-    from factorbench.analysis.characterizing import scheduling
+    from factorbench.analysis.predicting import scheduling
     from factorbench.analysis.presenting import words, workload_figures
     from factorbench.analysis.report import exports
     from factorbench.design import values

@@ -14,7 +14,7 @@ from factorbench.analysis.analyses import controls, costs
 from factorbench.analysis.comparing import comparison
 from factorbench.analysis.comparing.comparison import Side
 from factorbench.analysis.estimating import intervals
-from factorbench.analysis.predicting import steps
+from factorbench.analysis.predicting import predictions
 from factorbench.readers import mlperf
 from tests.support import RAW
 
@@ -107,5 +107,5 @@ def test_exposed_communication(seed):
     rows = rows.assign(synced_step_seconds=rows.step_seconds, unsynced_step_seconds=draw(seed + 8, len(rows)))
     rows = rows.assign(devices=2, latency_seconds=0.001, largest_bucket_seconds=0.1, gradient_bytes=100)
     rows = rows.assign(bucket_bytes=[[100]] * len(rows), bucket_slack_seconds=[[0.0]] * len(rows))
-    cells = [steps._mechanism(rows)]
+    cells = [predictions._mechanism(rows)]
     check(cells, "exposed_seconds", "exposed_low", "exposed_high", least=0, most=rows.step_seconds.mean())

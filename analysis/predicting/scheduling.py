@@ -112,7 +112,7 @@ def schedule(table: pd.DataFrame, devices: int, limit_seconds: float = 30) -> di
     in_turn = [(job, max(options)) for job, options in times.items()]
     sequential = sum(times[job][count] for job, count in in_turn)
     order, optimal, bound = _shortest(times, devices, sequential, limit_seconds)
-    jobs = _placed(order, times, devices)
+    jobs = _placed(order, _starts(order, times, devices), times, devices)
     makespan = float(jobs.end.max())
     low, high = _saving_interval(table, order, in_turn, devices, makespan, sequential)
     summary = {
@@ -125,7 +125,8 @@ def schedule(table: pd.DataFrame, devices: int, limit_seconds: float = 30) -> di
         "saving_low": low,
         "saving_high": high,
     }
-    one_by_one = _placed(in_turn, times, devices, one_at_a_time=True)
+    starts = list(itertools.accumulate((times[job][count] for job, count in in_turn[:-1]), initial=0.0))
+    one_by_one = _placed(in_turn, starts, times, devices)
     return {"summary": pd.DataFrame([summary]), "jobs": jobs, "sequential": one_by_one}
 
 
@@ -221,12 +222,8 @@ def _add_orders(model: Any, starts: dict[str, Any], ends: dict[str, Any], widths
             model.add(sum(widths[job] for job in together) <= devices).only_enforce_if(unordered)
 
 
-def _placed(order: Order, times: Times, devices: int, one_at_a_time: bool = False) -> pd.DataFrame:
+def _placed(order: Order, starts: Sequence[float], times: Times, devices: int) -> pd.DataFrame:
     """Return each job's start, end and devices. The times are the user's, and not the solver's rounded ticks."""
-    if one_at_a_time:
-        starts = list(itertools.accumulate((times[job][count] for job, count in order[:-1]), initial=0.0))
-    else:
-        starts = _starts(order, times, devices)
     idle, rows = list(range(devices)), []
     running: list[tuple[float, list[int]]] = []
     for (job, count), start in zip(order, starts, strict=True):

@@ -1,1 +1,0 @@
-"""Searches over several workloads: for their clusters, and for their shortest schedule."""
