@@ -1,25 +1,33 @@
-"""Everything that `effects` and `report` say about a run or a table. Each part is computed when it is first used."""
+"""Everything that `effects` and `report` say about a run or a table, and the records that declare an analysis.
+
+Each part is computed when it is first used.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Unpack
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 import pandas as pd
 
 from factorbench.analysis import analyses
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import contrasts, effects, experiment
 from factorbench.analysis.estimating.cells import Experiment
 from factorbench.analysis.estimating.effects import Effect
 from factorbench.analysis.estimating.experiment import Options
+from factorbench.analysis.presenting.columns import Columns
 from factorbench.design.factors import emulation
 from factorbench.design.model import Design
 from factorbench.hardware import topology
 from factorbench.store.reader import Run, record_of
 from factorbench.store.records import RunRecord
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +65,7 @@ class Findings:
         return None if self.source_run is None else self.run.design.platform
 
     @cached_property
-    def analyses(self) -> list[Analysis]:
+    def analyses(self) -> "list[Analysis]":
         """The registered analyses that apply to these measurements."""
         has_run = self.source_run is not None
         return [analysis for analysis in analyses.registered() if has_run or not analysis.needs_run]
@@ -87,6 +95,68 @@ class Findings:
         return head | tables | {"notes": list(self.notes), "warnings": self.warnings}
 
 
+@dataclass(frozen=True)
+class Table:
+    """One table of an analysis: how it is computed, and how people see it."""
+
+    key: str
+    """The table's key in `findings.tables` and in the JSON, and the name of its files beside the report."""
+    compute: Callable[[Findings], pd.DataFrame | None]
+    """The function that returns the rows, or None to leave the key out. It is called at most once, on first use."""
+    title: str
+    columns: Columns | Callable[[Findings], Columns]
+    """The heading of each column that people see, with the function that gives its text from a row."""
+    explanation: str | Callable[[Findings], str] = ""
+    """The sentences that the report prints under the title."""
+    in_terminal: bool = True
+    in_json: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.title or not self.columns:
+            raise ValueError(f"the table {self.key!r} has no view, so nobody would see it; give it a title and columns")
+
+
+@dataclass(frozen=True)
+class Picture:
+    key: str
+    figure: "Figure"
+    caption: str
+    above_table: bool = False
+    """Whether the figure comes before the table with the same key. Otherwise it follows that table."""
+
+
+def _nothing(findings: Findings) -> tuple[()]:
+    return ()
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Some tables, and what is said and drawn about them. Every function takes the `Findings` of a run."""
+
+    tables: tuple[Table, ...]
+    sentences: Callable[[Findings], Iterable[str]] = _nothing
+    """The function that gives the conclusions, which end the terminal's output and open the report."""
+    warnings: Callable[[Findings], Iterable[str]] = _nothing
+    figures: Callable[[Findings], Iterable[Picture]] = _nothing
+    """The function that draws the report's figures. A figure is placed with the table that has the same key."""
+    needs_run: bool = True
+    """Whether the analysis needs a run folder. If not, it is also applied to a user's own table of measurements."""
+    warns_first: bool = False
+    """Whether the warnings put the whole run in doubt, and so come before those of other analyses."""
+
+
+def once(compute: Callable[[Findings], _Result]) -> Callable[[Findings], _Result]:
+    """Decorate a computation that several tables or figures share, so that it runs once for each `Findings`."""
+
+    @wraps(compute)
+    def cached(findings: Findings) -> _Result:
+        if compute not in findings.cache:
+            findings.cache[compute] = compute(findings)
+        return cast(_Result, findings.cache[compute])
+
+    return cached
+
+
 class Tables(Mapping[str, pd.DataFrame]):
     """The analyses' tables by their keys. A look-up computes that table alone, and only the first time."""
 
@@ -104,7 +174,7 @@ class Tables(Mapping[str, pd.DataFrame]):
         """Return a table's `records`, or none if the table does not apply."""
         return records(self[key]) if key in self else []
 
-    def _compute(self, key: str) -> pd.DataFrame | None:
+    def __getitem__(self, key: str) -> pd.DataFrame:
         if key not in self._computed and key in self.definitions:
             try:
                 table = self.definitions[key].compute(self._findings)
@@ -113,10 +183,7 @@ class Tables(Mapping[str, pd.DataFrame]):
                 raise RuntimeError(f"computing the table {key!r} failed on the key {error}") from error
             run = self._findings.source_run
             self._computed[key] = table if table is None or run is None else _with_emulated(table, run.design)
-        return self._computed.get(key)
-
-    def __getitem__(self, key: str) -> pd.DataFrame:
-        if (table := self._compute(key)) is None:
+        if (table := self._computed.get(key)) is None:
             raise KeyError(key)
         return table
 
@@ -170,7 +237,7 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     """Return the rows as plain Python values that JSON can hold. A missing value becomes None."""
     # A large table is converted much faster by its columns than by its rows.
     values = [column.astype(object).where(column.notna(), None).tolist() for _, column in table.items()]
-    names, columns = list(table), json.loads(json.dumps(values, default=lambda value: value.item()))
+    names, columns = list(map(str, table)), json.loads(json.dumps(values, default=lambda value: value.item()))
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 

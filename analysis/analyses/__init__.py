@@ -2,8 +2,10 @@
 
 import importlib
 from collections import Counter
+from typing import TYPE_CHECKING
 
-from factorbench.analysis.analyses.base import Analysis
+if TYPE_CHECKING:
+    from factorbench.analysis.findings import Analysis
 
 NAMES = (
     "effects",
@@ -62,7 +64,7 @@ _RESERVED_KEYS = ("source", "platform", "margin", "notes", "warnings", "run", "r
 """The keys of the JSON and the names of the report's tables that belong to no analysis."""
 
 
-def registered() -> list[Analysis]:
+def registered() -> "list[Analysis]":
     """Import and return every analysis in `NAMES`."""
     analyses: list[Analysis] = [importlib.import_module(f"{__name__}.{name}").ANALYSIS for name in NAMES]
     counts = Counter([*_RESERVED_KEYS, *(table.key for analysis in analyses for table in analysis.tables)])

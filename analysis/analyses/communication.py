@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.telemetry import blocks_caption
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.predicting import predictions
 from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, field, percent, scaled, with_span
-from factorbench.analysis.report.document import Picture
 
 
 def _mechanism(findings: Findings) -> pd.DataFrame | None:

@@ -6,15 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
 from factorbench.analysis.estimating import contrasts, effects, experiment, intervals, measures, verdicts
 from factorbench.analysis.estimating.intervals import Estimate, exponential
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.presenting import figures, words
 from factorbench.analysis.presenting.columns import CHANGE, ESTIMATE, field
 from factorbench.analysis.presenting.words import ratio
-from factorbench.analysis.report.document import Picture
 from factorbench.design.factors import emulation
 from factorbench.store.reader import Run, worst
 

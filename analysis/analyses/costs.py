@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
 from factorbench.analysis.estimating import intervals, measures
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, field, scaled, with_span
 from factorbench.analysis.presenting.words import Row, ratio
-from factorbench.analysis.report.document import Picture
 from factorbench.design.factors.gradients import BYTES_PER_VALUE
 from factorbench.design.factors.interconnect import bits_per_second
 from factorbench.links.curve import ring_share

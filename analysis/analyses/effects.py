@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import contrasts, diagnostics, effects, variance
 from factorbench.analysis.estimating.intervals import Method, exponential
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.presenting import figures, words
 from factorbench.analysis.presenting.columns import (
     CHANGE,
@@ -20,7 +19,6 @@ from factorbench.analysis.presenting.columns import (
     scaled,
 )
 from factorbench.analysis.presenting.words import Row, change_name, number, p_value
-from factorbench.analysis.report.document import Picture
 
 _MAX_DRAWN_ROWS, _MAX_PANELS = 60, 18
 _MAX_NAMED_ALIASES = 3

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import intervals
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Table
 from factorbench.analysis.presenting.columns import ESTIMATE, WORKLOAD, field, scaled
 from factorbench.analysis.presenting.words import ratio, span
 from factorbench.design.factors import emulation

@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.predicting import predictions
 from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, Columns, field, known_limit, percent, scaled, with_span
 from factorbench.analysis.presenting.views import View, view
 from factorbench.analysis.presenting.words import Row, number
-from factorbench.analysis.report.document import Picture
 from factorbench.store.reader import Run
 
 _PLOTTED_DEVICES, _MAX_PLOTTED = 8, 16

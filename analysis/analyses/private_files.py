@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from factorbench.analysis.analyses.base import Analysis, once
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.findings import Analysis, Findings, once, records
 from factorbench.store.reader import details
 
 _MAX_NAMED, _LARGE_COPY_BYTES = 5, 100e6

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table, once
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Table, once
 from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.words import duration, number
 from factorbench.design.factors import precision

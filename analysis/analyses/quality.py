@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import contrasts, effects, measures
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import CHANGE, ESTIMATE_AND_VERDICT
-from factorbench.analysis.report.document import Picture
 from factorbench.store.reader import in_words, main_trials
 
 _PARTS = {measures.STEPS_TO_QUALITY: "steps to the target", measures.STEP_TIME: "time for a step"}

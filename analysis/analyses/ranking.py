@@ -5,14 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.analyses.effects import bars_caption
 from factorbench.analysis.estimating.intervals import exponential
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.presenting import figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field
 from factorbench.analysis.presenting.words import ratio
-from factorbench.analysis.report.document import Picture
 
 _MAX_RANKED = 30
 _CAUTION = "It was picked after the fact, so its lead is probably overstated; confirm it in a run of its own."

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import intervals, measures
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table, records
 from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, field, scaled, spanned
 from factorbench.analysis.presenting.words import Row, number
-from factorbench.analysis.report.document import Picture
 from factorbench.design.factors.gradients import BYTES_PER_VALUE
 from factorbench.store.reader import counted_trials
 

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table, once
 from factorbench.analysis.analyses.telemetry import at_baseline, blocks_caption, counted_work, trials_with_metrics
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table, once
 from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field, known_limit, percent, scaled
-from factorbench.analysis.report.document import Picture
 from factorbench.hardware import data_sheets
 from factorbench.store import limited_by
 

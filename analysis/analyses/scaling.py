@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table, once
 from factorbench.analysis.analyses.telemetry import (
     at_baseline,
     blocks_caption,
@@ -14,11 +13,10 @@ from factorbench.analysis.analyses.telemetry import (
 )
 from factorbench.analysis.estimating import effects
 from factorbench.analysis.estimating.intervals import with_ends
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table, once
 from factorbench.analysis.predicting import scheduling
 from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field, scaled, spanned, with_span
-from factorbench.analysis.report.document import Picture
 from factorbench.errors import BadInput
 from factorbench.store.reader import Run, counted_trials
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
 from factorbench.analysis.estimating import precision
 from factorbench.analysis.estimating.intervals import Method
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Table
 from factorbench.analysis.presenting.columns import WORKLOAD, field, percent
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table, once
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Table, once
 from factorbench.analysis.presenting.columns import WORKLOAD, Column, field, scaled
 from factorbench.analysis.presenting.words import number
 from factorbench.store.reader import counted_trials, details, main_trials

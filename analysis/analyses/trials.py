@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table
-from factorbench.analysis.findings import Findings, records
+from factorbench.analysis.findings import Analysis, Findings, Table, records
 from factorbench.analysis.presenting.columns import WORKLOAD, Column, Columns, field, known_limit, percent, scaled
 from factorbench.analysis.presenting.words import Row, number
 from factorbench.store import limited_by

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table, once
 from factorbench.analysis.estimating import diagnostics, variance
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table, once
 from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, Columns, percent, scaled
-from factorbench.analysis.report.document import Picture
 from factorbench.store.reader import in_words, main_trials
 
 _MAX_DRAWN_CELLS = 7

@@ -8,13 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.analyses.base import Analysis, Table, once
 from factorbench.analysis.analyses.telemetry import at_baseline, blocks_caption, counted_work, trials_with_metrics
 from factorbench.analysis.estimating.cells import Floats
-from factorbench.analysis.findings import Findings
+from factorbench.analysis.findings import Analysis, Findings, Picture, Table, once
 from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, Columns, field, percent, scaled
-from factorbench.analysis.report.document import Picture
 from factorbench.errors import BadInput
 
 _RESAMPLES, _MAX_SUBSETS = 200, 20_000

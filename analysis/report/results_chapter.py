@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from factorbench.analysis.comparing import comparison
+from factorbench.analysis.findings import Picture
 from factorbench.analysis.presenting import figures, style, views, words
 from factorbench.analysis.presenting.columns import ESTIMATE, Columns, field, scaled, with_span
-from factorbench.analysis.report.document import Chapter, Listing, Picture
+from factorbench.analysis.report.write import Chapter, Listing
 from factorbench.readers import mlperf
 
 if TYPE_CHECKING:

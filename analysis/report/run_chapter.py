@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from factorbench.analysis.findings import Findings, of_run, records
+from factorbench.analysis.findings import Findings, Picture, of_run, records
 from factorbench.analysis.presenting import views, words
 from factorbench.analysis.presenting.columns import field
 from factorbench.analysis.presenting.views import View
-from factorbench.analysis.report.document import Chapter, Listing, Picture
+from factorbench.analysis.report.write import Chapter, Listing
 from factorbench.store import shown
 from factorbench.store.reader import Run, details
 from factorbench.store.records import DESIGN_FILE

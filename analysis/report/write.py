@@ -1,20 +1,40 @@
-"""Writes chapters into a folder."""
+"""What a report's chapters are made of, and how they are written into a folder."""
 
 import base64
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
 
 import factorbench
+from factorbench.analysis.findings import Picture
 from factorbench.analysis.presenting.views import View
 from factorbench.analysis.report import exports
-from factorbench.analysis.report.document import Chapter, Picture
 from factorbench.errors import BadInput
 
 _MAX_ROWS = 300
 _NUMERIC = re.compile(r"[-−<]?\d[\d,.]*(e[-+]\d+)?%?|–")
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Chapter:
+    """The part of a report about one run, or about one MLPerf results tree."""
+
+    title: str
+    source: str
+    question: str = ""
+    notes: tuple[str, ...] = ()
+    headline: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    items: list[View | Picture | Listing] = field(default_factory=list)
 
 
 def write(chapters: Sequence[Chapter], out: Path) -> Path:

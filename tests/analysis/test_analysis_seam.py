@@ -8,7 +8,7 @@ import pytest
 
 import factorbench
 from factorbench.analysis import analyses, findings
-from factorbench.analysis.analyses.base import Analysis, Table, once
+from factorbench.analysis.findings import Analysis, Table, once
 from factorbench.analysis.presenting import views
 from factorbench.analysis.presenting.columns import field
 from factorbench.cli import analysing
@@ -111,7 +111,7 @@ def test_a_key_that_is_in_use_is_an_error(monkeypatch):
 
 def test_every_module_is_registered_and_every_ordered_key_exists():
     modules = {path.stem for path in (ROOT / "analysis/analyses").glob("*.py")}
-    assert modules - {"__init__", "base"} == set(analyses.NAMES)
+    assert modules - {"__init__"} == set(analyses.NAMES)
     keys = {table.key for analysis in analyses.registered() for table in analysis.tables}
     assert keys >= {*analyses.SHOWN_FIRST, *analyses.SHOWN_LAST}
 
