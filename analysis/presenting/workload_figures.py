@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from factorbench.analysis.predicting import steps
+from factorbench.analysis.predicting import predictions
 from factorbench.analysis.predicting.predictions import TARGET_EFFICIENCY, device_counts
 from factorbench.analysis.presenting import style
 from factorbench.links.curve import at_rate
@@ -203,7 +203,7 @@ def schedule_plot(found: Mapping[str, pd.DataFrame], source: str = "") -> "Figur
 
 def efficiency_plot(source: Run | pd.DataFrame, devices: int = 8, caption: str = "") -> "Figure":
     """Plot predicted scaling efficiency against bus bandwidth, with the named links marked at their peaks."""
-    (count, *_), rows = device_counts(devices), steps.from_source(source)
+    (count, *_), rows = device_counts(devices), predictions.one_device_steps(source)
     peaks = sorted((link.bytes_per_second / 1e9, link.name) for link in NAMED.values())
     gigabytes_per_second = np.geomspace(0.01, 1000, 101)
     caption = f"{caption}. " if caption else ""
@@ -224,19 +224,4 @@ def efficiency_plot(source: Run | pd.DataFrame, devices: int = 8, caption: str =
         axes.set(xlabel="Bus bandwidth of the all-reduce (GB/s)", ylabel="Predicted scaling efficiency (%)")
         style.plain_log_ticks(axes.xaxis)
         figure.legend(loc="outside lower center", ncols=4, fontsize=7)
-    return figure
-
-
-def prediction_plot(table: pd.DataFrame, source: str) -> "Figure":
-    with style.drawing(3.8, source) as figure:
-        axes = figure.subplots()
-        for index, (cell, rows) in enumerate(table.groupby("cell", sort=False)):
-            look = style.series(index, linestyle="", markersize=4, label=cell)
-            axes.plot(1000 * rows.measured_seconds, 100 * rows.error, **look)
-        axes.axhline(0, color=style.GREY, linewidth=0.8, label="exact")
-        axes.set(xscale="log", xlabel="Measured step (ms)", ylabel="Predicted less measured (% of measured)")
-        axes.margins(0.12)
-        style.plain_log_ticks(axes.xaxis)
-        figure.legend(loc="outside lower center", ncols=2)
-        style.name_points(axes, 1000 * table.measured_seconds, 100 * table.error, table.workload)
     return figure
