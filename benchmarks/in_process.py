@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from factorbench.conductor.launching.launcher import Launcher
 from factorbench.conductor.launching.node_slot import LocalPool, NodePool
+from factorbench.conductor.launching.processes import Launcher
 from factorbench.conductor.measuring import group as measuring
 from factorbench.design import parse
 from factorbench.design import plan as planning

@@ -70,7 +70,7 @@ def _launch(plan: Plan, planned_group: Group, pool: NodePool, kind: str, rounds:
         contextlib.ExitStack() as stack,
     ):
         trial = LiveTrial(record, Path(logs, "1"), 900, GroupMeasurements([], [], [], []))
-        stack.callback(trial.stop)
+        stack.callback(trial.arm.stop)
         trial.start(pool, os.environ)
         trial.wait_ready()
         plain(3)

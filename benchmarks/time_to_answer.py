@@ -28,7 +28,7 @@ from benchmarks.measuring import Interval, Row, timed, timed_program, verdict
 from benchmarks.two_arms import DESIGN, LEVELS
 from factorbench.cli.output import tell
 from factorbench.conductor.launching import environment
-from factorbench.design.factors.variable import UNSET
+from factorbench.design.factors.own import UNSET
 
 _PAIRS = 5
 _BUSY_HOST, _QUIET_HOST = "beside a bursty neighbour", "on a quiet host"

@@ -282,7 +282,9 @@ def _fixed(
 ) -> dict[str, str]:
     """Return the defaults of the factors that the design does not name, and the single levels that it gives."""
     named = {
-        factor: levels[name] for name, factor in factors.BUILT_IN.items() if name in levels.keys() - command_factors
+        factor: levels[name]
+        for name, factor in factors.BUILT_IN.items()
+        if name in levels and (name not in command_factors or factor.default_level)
     }
     defaults = {
         name: level

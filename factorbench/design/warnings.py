@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from factorbench import git
 from factorbench.design import combinations, factors
-from factorbench.design.factors.variable import UNSET
+from factorbench.design.factors.own import UNSET
 from factorbench.design.plan import Plan
 
 _NONEXISTENT_VARIABLES = {

@@ -31,14 +31,6 @@ def at_least(count: int, cores: Sequence[Core]) -> list[Core]:
     return list(cores) if len(cores) >= count else [(processor,) for core in cores for processor in core]
 
 
-def near(cores: Sequence[Core], processors: Sequence[int]) -> list[Core]:
-    return [core for core in cores if core[0] in processors]
-
-
-def far(cores: Sequence[Core], processors: Sequence[int]) -> list[Core]:
-    return [core for core in cores if core[0] not in processors] if processors else []
-
-
 def widest(pools: Sequence[Sequence[Core]]) -> int:
     """Return the largest number of cores that every rank can take from its pool without sharing any."""
     return min(len(pool) // max(1, sum(not set(pool).isdisjoint(other) for other in pools)) for pool in pools)

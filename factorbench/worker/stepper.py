@@ -95,7 +95,7 @@ class Stepper(Adapter, ABC):
         self.may_read_ahead = any(feeder.reads_ahead for feeder in feeders)
         self._may_hide_a_queue = job.runs_users_code
         """Whether the user's `batches` may be a loader with its own queue, in addition to the feeder's."""
-        self._units, self._ended_at = 0, 0.0
+        self._units, self._graphs, self._ended_at = 0, 0, 0.0
         self._socket_bytes: int | None = None
 
     @abstractmethod
@@ -108,7 +108,7 @@ class Stepper(Adapter, ABC):
 
     @abstractmethod
     def take_counts(self) -> TurnDone:
-        """Return the part of the tally that only the framework knows."""
+        """Return the part of the tally that only the framework knows, with `compiled_graphs` counted from the start."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -136,10 +136,12 @@ class Stepper(Adapter, ABC):
         for loss in () if turn.to_target else counts.losses:
             if not math.isfinite(loss):
                 raise FloatingPointError(f"the loss is not finite: {loss}")
+        graphs, self._graphs = counts.compiled_graphs - self._graphs, counts.compiled_graphs
         waits = [feeder.take_wait_seconds() for feeder in self._feeders]
         return dataclasses.replace(
             counts,
             units=units,
+            compiled_graphs=graphs,
             socket_bytes=None if before is None or after is None else after - before,
             input_wait_seconds=sum(waits) if self.may_read_ahead else None,
         )

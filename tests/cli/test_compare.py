@@ -264,7 +264,8 @@ def test_a_wrong_rule_of_evidence_is_refused(rule, message):
 def test_a_level_that_a_command_takes_through_a_placeholder_is_its_own_whatever_the_factors_name(name, levels, ran):
     design = f'workloads: [{{name: mine, command: [echo, "{{{name}}}"]}}]\nfactors: {{{name}: {levels}}}'
     cells = [entry.cell for entry in support.planned(design).entries]
-    assert [(cell.devices, cell.levels[name]) for cell in cells] == [(1, level) for level in ran]
+    devices = 2 if name == "interconnect" else 1
+    assert [(cell.devices, cell.levels[name]) for cell in cells] == [(devices, level) for level in ran]
     assert not any(name in factors.levels_for_backend(cell) for cell in cells)
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 import types
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -15,7 +16,7 @@ from factorbench import frameworks, workloads
 from factorbench.analysis.analyses import costs
 from factorbench.conductor.launching import processes
 from factorbench.conductor.launching.compile_caches import CompileCaches
-from factorbench.conductor.launching.launcher import Launcher
+from factorbench.conductor.launching.processes import Launcher
 from factorbench.protocol import Job
 from factorbench.store.reader import WARM_CACHE
 from factorbench.worker import building
@@ -79,11 +80,15 @@ def test_ranks_start_afresh_where_a_child_of_the_parent_cannot_open_cuda(tmp_pat
 def test_a_cell_compiles_from_a_cold_cache_only_as_often_as_its_compile_time_needs(design, warm):
     plan = planned(f"workloads: ncf\nblocks: 5\ncontrols: off\n{design}")
     with CompileCaches(plan.design) as caches:
-        given = [caches.for_trial(entry, group) for (group,) in plan.blocks() for entry in group.entries]
-        given = [cache for cache in given if cache]
-        assert [cache.is_warm for cache in given] == warm
-        assert len({cache.folder for cache in given}) == warm.count(False)
-    assert not any(Path(cache.folder).exists() for cache in given)
+        trials = [
+            SimpleNamespace(cell=entry.cell, role=entry.role, block=group.block, check=False, warm_cache=False)
+            for (group,) in plan.blocks()
+            for entry in group.entries
+        ]
+        given = [(folder, trial.warm_cache) for trial in trials if (folder := caches.for_trial(trial))]
+        assert [is_warm for _, is_warm in given] == warm
+        assert len({folder for folder, _ in given}) == warm.count(False)
+    assert not any(Path(folder).exists() for folder, _ in given)
 
 
 def test_the_compile_time_comes_from_the_cold_launches_alone():

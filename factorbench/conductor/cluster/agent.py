@@ -16,8 +16,8 @@ from pydantic import TypeAdapter
 
 from factorbench.conductor.cluster import wire
 from factorbench.conductor.launching import scratch
-from factorbench.conductor.launching.launcher import Launcher, Workloads
 from factorbench.conductor.launching.node_slot import NodeSlot, SlotRequest
+from factorbench.conductor.launching.processes import Launcher, Workloads
 from factorbench.conductor.launching.protections import Views
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import topology

@@ -17,8 +17,8 @@ from pydantic import TypeAdapter
 
 from factorbench.conductor.cluster import wire
 from factorbench.conductor.launching import failure, scratch
-from factorbench.conductor.launching.launcher import Workloads
 from factorbench.conductor.launching.node_slot import NodeSlot, SlotRequest
+from factorbench.conductor.launching.processes import Workloads
 from factorbench.errors import RunFailed
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu, Inventory

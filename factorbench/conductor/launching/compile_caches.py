@@ -3,23 +3,16 @@
 import contextlib
 import shutil
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 from factorbench.conductor.launching import scratch
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell
 from factorbench.design.model import Design
-from factorbench.design.plan import Entry, Group
+from factorbench.store.records import Trial
 
 _COLD_BLOCKS = 3
 """The blocks that compile from an empty cache where the compile time is estimated. Three give it an interval."""
-
-
-@dataclass(frozen=True)
-class CompileCache:
-    folder: str
-    is_warm: bool
 
 
 class CompileCaches(contextlib.ExitStack):
@@ -33,20 +26,19 @@ class CompileCaches(contextlib.ExitStack):
         self.seen_to_compile: list[Cell] = []
         """The cells in whose steps compiled graphs ran. A script's own cache is thrown away with its other writes."""
 
-    def for_trial(self, entry: Entry, group: Group) -> CompileCache | None:
-        """Return the cache of a cell that inductor compiles on this node alone, and None for any other."""
-        cell = entry.cell
+    def for_trial(self, trial: Trial) -> str | None:
+        """Return the folder for a cell that inductor compiles on this node alone, and note whether it is warm."""
+        cell = trial.cell
         # XLA keeps no cache here.
         was_seen_to_compile = cell in self.seen_to_compile and cell.levels.get("compiler") != "xla"
-        if cell.nodes > 1 or not (
-            was_seen_to_compile or factors.levels_for_backend(cell).get("compiler") == "inductor"
-        ):
+        is_compiled = was_seen_to_compile or factors.levels_for_backend(cell).get("compiler") == "inductor"
+        if cell.nodes > 1 or not is_compiled:
             return None
-        key = (entry.workload, entry.role, *cell.levels.items())
-        if key in self._folders:
-            if group.check or group.block > self._cold_blocks:
-                return CompileCache(self._folders[key], is_warm=True)
-            shutil.rmtree(self._folders[key], ignore_errors=True)
-        self._root = self._root or self.enter_context(scratch.folder())
-        self._folders[key] = tempfile.mkdtemp(dir=self._root)
-        return CompileCache(self._folders[key], is_warm=False)
+        key = (cell.definition.label, trial.role, *cell.levels.items())
+        trial.warm_cache = key in self._folders and (trial.check or trial.block > self._cold_blocks)
+        if not trial.warm_cache:
+            if key in self._folders:
+                shutil.rmtree(self._folders[key], ignore_errors=True)
+            self._root = self._root or self.enter_context(scratch.folder())
+            self._folders[key] = tempfile.mkdtemp(dir=self._root)
+        return self._folders[key]

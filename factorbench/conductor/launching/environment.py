@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell
-from factorbench.design.factors.variable import UNSET
+from factorbench.design.factors.own import UNSET
 from factorbench.design.secret_names import announces_secret
 from factorbench.protocol import CONTROL_VARIABLE, LOOPBACK
 from factorbench.store.redaction import Redactor

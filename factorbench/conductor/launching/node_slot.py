@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from factorbench.conductor.launching import command_output, environment, failure, processes
-from factorbench.conductor.launching.launcher import Launcher
-from factorbench.conductor.launching.processes import Process
+from factorbench.conductor.launching.processes import Launcher, Process
 from factorbench.conductor.launching.protections import Views
 from factorbench.conductor.launching.views import View, ViewReport, ViewRequest
 from factorbench.hardware import gpus

@@ -31,26 +31,12 @@ _PROCESS_BYTES = 1 << 30
 _MIN_PAUSE_SECONDS, _PAUSE_STEPS = 0.25, 4
 """The minimum pause after the warm-up, in seconds and in steps. A loader should finish a batch in that time."""
 _READS_AHEAD = "a loop may read its input ahead"
+_WORKED_IN_A_PAUSE = f"{_READS_AHEAD}: while it was paused,"
 _QUEUE_IN_DOUBT = "its input queue was seen neither empty nor full, so its steps may be faster than it can keep up"
 
 
 class _ArmsDoNotFit(Exception):
     """The group's arms do not fit in memory together."""
-
-
-class _MustRunSolo(Exception):
-    """An arm would gain from the pauses between its turns, or cannot be alive beside another."""
-
-    def __init__(self, cause: SoloCause, reason: str) -> None:
-        self.cause, self.reason = cause, reason
-
-
-class _MustStartApart(Exception):
-    """A script failed while another was starting, perhaps because both wrote the same file."""
-
-
-def _reads_ahead(at_work: str) -> _MustRunSolo:
-    return _MustRunSolo("reads_ahead", f"{_READS_AHEAD}: while it was paused, {at_work}")
 
 
 @dataclass
@@ -92,13 +78,9 @@ def measure(group: Group, attempt: int, into: Path, context: Context, pool: Node
                     measured = _measure(group, attempt, raw_logs, context, pool)
                     secrets.keep_logs(raw_logs, into, measured.trials, redactor)
                     return measured
-            # In each of these cases, none of the times of the arms that were started is used.
-            except _MustRunSolo as error:
-                context.solo[group.name] = error.cause, error.reason
-            except _MustStartApart:
-                context.start_apart.add(group.name)
             except MustStartAgain:
-                context.on_activity("starting again, with its files made ready first")
+                # The context now says what to change. No time of the arms that were started is used.
+                context.on_activity("starting again")
 
 
 def _measure(group: Group, attempt: int, into: Path, context: Context, pool: NodePool) -> GroupMeasurements:
@@ -111,16 +93,14 @@ def _measure(group: Group, attempt: int, into: Path, context: Context, pool: Nod
         trials = []
         for number, entry in enumerate(group.entries, 1):
             record = new_trial(group, attempt, number, entry, context)
-            record.schedule = schedule
-            record.schedule_reason = reason or group.reason
-            record.solo_cause = cause
+            record.schedule, record.schedule_reason, record.solo_cause = schedule, reason or group.reason, cause
             measured.trials.append(record)
-            cache = context.compile_caches.for_trial(entry, group) if context.compile_caches else None
+            cache = context.compile_caches.for_trial(record) if context.compile_caches else None
             worktree = context.worktrees.for_cell(entry.cell) if context.worktrees else None
             timeout_seconds = context.plan.design.timeout_seconds
             logs = into / str(number)
             trials.append(LiveTrial(record, logs, timeout_seconds, measured, cache, worktree, context.files))
-            stack.callback(trials[-1].stop)
+            stack.callback(trials[-1].arm.stop)
         try:
             for together in [trials] if schedule == "turns" else [[trial] for trial in trials]:
                 place = "" if together is trials else f"trial {trials.index(together[0]) + 1} of {len(trials)}, "
@@ -169,11 +149,16 @@ class _LiveArms:
         for trial in self._live() if self._context.plan.design.profile else ():
             with self._guard(trial):
                 trial.profile()
-        for trial in self._live():
-            trial.let_exit()
+        for trial in self._live() if self._context.plan.design.platform == "cpu" else ():
+            # This lets the arms' slow exits overlap. On GPUs, each is still to be traced.
+            trial.arm.send_finish()
         for trial in self._live():
             with self._guard(trial):
                 trial.finish()
+
+    def _run_solo(self, cause: SoloCause, reason: str) -> MustStartAgain:
+        self._context.solo[self._trials[0].record.group] = cause, reason
+        return MustStartAgain()
 
     def _live(self) -> list[LiveTrial]:
         return [trial for trial in self._trials if trial.record.status not in ("failed", "finished")]
@@ -195,7 +180,7 @@ class _LiveArms:
                 with self._guard(trial):
                     trial.warm_up(self._timing)
                     if len(self._trials) > 1 and (at_work := _pause(trial).at_work):
-                        raise _reads_ahead(at_work)
+                        raise self._run_solo("reads_ahead", f"{_WORKED_IN_A_PAUSE} {at_work}")
             largest_arm_bytes = max(largest_arm_bytes, available - usage.available_bytes())
 
     def _start_together(self) -> None:
@@ -204,12 +189,14 @@ class _LiveArms:
         processes = sum(record.cell.real_devices // record.cell.nodes for record in records)
         if len(records) == 1 or records[0].group in context.start_apart:
             return
-        busy = [trial.record.cell for trial in self._trials if not trial.is_idle_until_asked]
+        busy = [trial.record.cell for trial in self._trials if not trial.arm.is_idle_until_asked]
         are_known = all(cell in context.may_start_together for cell in busy)
         if are_known and processes * _PROCESS_BYTES < usage.available_bytes() / 2:
             self._start(self._trials)
             if busy and len(self._live()) < len(records):
-                raise _MustStartApart
+                # A script failed while another was starting, perhaps because both wrote the same file.
+                context.start_apart.add(records[0].group)
+                raise MustStartAgain
 
     def _start(self, trials: Sequence[LiveTrial]) -> None:
         for trial in trials:
@@ -243,7 +230,7 @@ class _LiveArms:
                         taken = trial.take(dataclasses.replace(turn, watch_pause=True, cores=cores), len(self._live()))
                         cores = taken.done.cores
                         if taken.done.at_work:
-                            raise _reads_ahead(taken.done.at_work)
+                            raise self._run_solo("reads_ahead", f"{_WORKED_IN_A_PAUSE} {taken.done.at_work}")
 
     def _time_alone(self, trial: LiveTrial) -> None:
         self._show("timing")
@@ -272,7 +259,7 @@ class _LiveArms:
         except ArmFailed as error:
             trial.fail(error)
             if error.port_in_use and any(other.started for other in self._live()):
-                raise _MustRunSolo("port", "its arms listen on the same port") from error
+                raise self._run_solo("port", "its arms listen on the same port") from error
             if error.out_of_memory and trial.record.cell not in self._context.too_large:
                 if len(self._trials) > 1:
                     raise _ArmsDoNotFit(error) from error

@@ -31,7 +31,7 @@ _OF_LIBRARIES = re.compile(r"/(__pycache__|torchinductor_[^/]*|torchelastic_[^/]
 
 
 class MustStartAgain(Exception):
-    """A launch needs something that can be done only before it starts."""
+    """A group needs something that can be done only before its arms start, such as copying a file or running solo."""
 
 
 def check(design: Design, beside: Path) -> None:

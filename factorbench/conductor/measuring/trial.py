@@ -11,7 +11,6 @@ from pathlib import Path
 from factorbench.conductor.launching import failure
 from factorbench.conductor.launching.arm import Arm
 from factorbench.conductor.launching.command_arm import CommandArm, Ended
-from factorbench.conductor.launching.compile_caches import CompileCache
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.launching.worktrees import Worktree
@@ -49,20 +48,18 @@ class LiveTrial:
         logs: Path,
         timeout_seconds: float,
         measured: GroupMeasurements,
-        cache: CompileCache | None = None,
+        compile_cache: str | None = None,
         worktree: Worktree | None = None,
         files: FileRules | None = None,
     ) -> None:
         self.record, self.logs, self._measured = record, logs, measured
         arm_class = CommandArm if record.cell.definition.command else Arm
-        self._arm = arm_class(record.cell, record.seed, logs, timeout_seconds)
-        if cache is not None:
-            self._arm.compile_cache, record.warm_cache = cache.folder, cache.is_warm
-        self._files, self._arm.worktree = files, worktree
+        self.arm = arm_class(record.cell, record.seed, logs, timeout_seconds)
+        self._files, self.arm.worktree, self.arm.compile_cache = files, worktree, compile_cache
         self._early_evidence: tuple[Observed, ...] = ()
         self.losses: list[float] = []
         """The loss of every step so far."""
-        self._meter = Meter(len(record.cell.gpus), self._arm.slots)
+        self._meter = Meter(len(record.cell.gpus), self.arm.slots)
         self._turns = 0
         self._sent: deque[Turn] = deque()
         self._turn_started = 0.0
@@ -73,49 +70,45 @@ class LiveTrial:
 
     def start(self, pool: NodePool, inherited: Mapping[str, str], name: str | None = None) -> None:
         """`name` is what progress lines call the arm."""
-        self.started, self._arm.name = True, name or self._arm.name
-        ours = filter(None, [self._arm.compile_cache])
+        self.started, self.arm.name = True, name or self.arm.name
+        ours = filter(None, [self.arm.compile_cache])
         view = self._files.request(self.record, self._folders, ours, self.logs) if self._files else None
-        self._arm.open(pool, inherited, view)
+        self.arm.open(pool, inherited, view)
         self._started_at = time.time()
         self._meter.begin()
-        self._arm.start()
+        self.arm.start()
 
     @property
     def _folders(self) -> list[str]:
-        if worktree := self._arm.worktree:
+        if worktree := self.arm.worktree:
             return list(dict.fromkeys([str(worktree.folder), str(worktree.top)]))
         return self.record.cell.definition.folders
 
-    @property
-    def is_idle_until_asked(self) -> bool:
-        return self._arm.is_idle_until_asked
-
     def _fault_of_view(self, output: str | None = None) -> str | None:
         """Judge the view of the files, once. `output` is the end of the log of a trial that has failed."""
-        reports, self._arm.view_reports = self._arm.view_reports, []
+        reports, self.arm.view_reports = self.arm.view_reports, []
         if not (self._files and reports):
             return None
         rows = [row for row in self._measured.turns if row.trial == self.record.trial]
         return self._files.judge(self.record, self._folders[0], reports, rows, output)
 
     def wait_ready(self) -> None:
-        self.record.setup_seconds = self._arm.wait_ready(self._meter.sample)
-        self.record.unit = self._arm.ready[0].unit or self.record.unit
+        self.record.setup_seconds = self.arm.wait_ready(self._meter.sample)
+        self.record.unit = self.arm.ready[0].unit or self.record.unit
 
     def first_steps(self) -> None:
         turn = Turn(FIRST_STEPS, to_target=self.record.cell.definition.goal is not None)
-        self._arm.send(turn)
+        self.arm.send(turn)
         self.record.first_steps_seconds = self._result_of(turn)[0].seconds
-        if any(rank.may_end for rank in self._arm.ready):
+        if any(rank.may_end for rank in self.arm.ready):
             self._early_evidence = self._observe()
 
     def _observe(self) -> tuple[Observed, ...]:
-        return tuple(self._arm.ask(Observe(), Observed, "giving evidence"))
+        return tuple(self.arm.ask(Observe(), Observed, "giving evidence"))
 
     def _result_of(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> tuple[TurnDone, TurnDone]:
         """Wait for a turn. Return it whole, and without the steps in which a script validated or saved a checkpoint."""
-        ranks = self._arm.wait_for_turn(turn, meanwhile)
+        ranks = self.arm.wait_for_turn(turn, meanwhile)
         whole = turns.combined(ranks)
         self.losses += whole.lead_in_losses + whole.losses
         return whole, turns.combined(turns.without_interrupted(ranks))
@@ -125,7 +118,7 @@ class LiveTrial:
         self.first_steps()
         progress = WarmUp(timing)
         while steps := progress.next_steps():
-            self._arm.send(turn := Turn(steps))
+            self.arm.send(turn := Turn(steps))
             _, done = self._result_of(turn)
             if done.step_seconds:
                 # A skipped step leaves out the optimizer, and so is faster than a real one.
@@ -135,9 +128,9 @@ class LiveTrial:
 
     def rest(self, seconds: float, after_seconds: float = 0) -> Rested:
         """Pause the arm, and find out whether anything in it goes on working."""
-        if not any(rank.may_read_ahead for rank in self._arm.ready):
+        if not any(rank.may_read_ahead for rank in self.arm.ready):
             return Rested(may_read_ahead=False, at_work=None)
-        answers = self._arm.ask(Rest(seconds, after_seconds), Rested, "resting", after_seconds + seconds)
+        answers = self.arm.ask(Rest(seconds, after_seconds), Rested, "resting", after_seconds + seconds)
         at_work = next((answer.at_work for answer in answers if answer.at_work), None)
         return Rested(any(answer.may_read_ahead for answer in answers), at_work)
 
@@ -159,7 +152,7 @@ class LiveTrial:
             self._turn_started = time.time()
             self._meter.begin()
         self._sent.append(turn)
-        self._arm.send(turn)
+        self.arm.send(turn)
 
     def receive(self) -> FinishedTurn:
         turn = self._sent.popleft()
@@ -222,14 +215,14 @@ class LiveTrial:
 
     def evaluate(self) -> float:
         """Return rank 0's score. Each rank has its own batch-norm statistics, so the others' may differ a little."""
-        quality = self._arm.ask(Evaluate(), Evaluated, "evaluating")[0].quality
+        quality = self.arm.ask(Evaluate(), Evaluated, "evaluating")[0].quality
         if math.isfinite(quality):
             self._measured.turns[-1] = dataclasses.replace(self._measured.turns[-1], quality=quality)
         return quality
 
     def profile(self) -> None:
         """Profile the arm. A cell's work is the same in every block, so it is counted only in the first."""
-        profiled = self._arm.ask(Profile(with_work=self.record.block == 1), Profiled, "profiling")[0]
+        profiled = self.arm.ask(Profile(with_work=self.record.block == 1), Profiled, "profiling")[0]
         self.record.work, self.record.buckets = profiled.work, profiled.buckets
         self.record.communication = profiled.communication
         self.record.all_reduce_curve = [(size, seconds) for size, seconds in profiled.all_reduce_curve or ()]
@@ -253,28 +246,23 @@ class LiveTrial:
             )
         self._close(self._early_evidence or ending.ranks)
 
-    def let_exit(self) -> None:
-        """Tell an arm on the CPU that it is done, so that the arms' slow exits overlap. `finish` must follow."""
-        if self.record.cell.platform == "cpu":
-            self._arm.send_finish()
-
     def finish(self) -> None:
         record = self.record
-        if record.cell.platform != "cuda" or not any(rank.can_trace for rank in self._arm.ready):
-            self._close(tuple(self._arm.finish()))
+        if record.cell.platform != "cuda" or not any(rank.can_trace for rank in self.arm.ready):
+            self._close(tuple(self.arm.finish()))
             return
         # The evidence is taken first, so that a profiler that crashes or hangs does not cost the trial.
         ranks = self._observe()
         try:
             # Four steps cover each synthetic batch, but the trace of a long step is large.
             steps = 2 if record.seconds / record.steps > _LONG_STEP_SECONDS else 4
-            first, *others = self._arm.ask(TraceGpus(steps), GpusTraced, "tracing the GPUs")
+            first, *others = self.arm.ask(TraceGpus(steps), GpusTraced, "tracing the GPUs")
             if all(trace.compute_seconds for trace in (first, *others)):
                 # The kernels' names are most of a trace's size, so only the first rank's are kept.
                 record.traces = (first, *(dataclasses.replace(trace, kernels={}) for trace in others))
             else:
                 record.trace_error = "the profiler recorded no kernel; another profiler may hold CUPTI"
-            self._arm.finish()
+            self.arm.finish()
         except ArmFailed as error:
             record.trace_error = str(error)
         self._close(ranks)
@@ -283,25 +271,22 @@ class LiveTrial:
         if not self.record.units:
             raise ArmFailed("the `units` that it gave to factorbench.steps add up to zero")
         self.record.ranks = ranks
-        self.stop()
+        self.arm.stop()
         if fault := self._fault_of_view():
             raise ArmFailed(fault)
-        self.record.program = self._arm.program()
+        self.record.program = self.arm.program()
         self.record.loss_windows = turns.loss_windows(self.losses)
         self.record.evidence = evidence.derive(self.record, self.logs)
         self.record.status = "finished"
 
     def fail(self, error: ArmFailed) -> None:
-        self.stop()
-        self.record.program = self._arm.program()
+        self.arm.stop()
+        self.record.program = self.arm.program()
         self.record.status, self.record.error = "failed", str(error)
         self.record.cannot_capture, self.record.out_of_memory = error.cannot_capture, error.out_of_memory
-        self.record.log_tail = failure.tail(self._arm.log(error.rank))
+        self.record.log_tail = failure.tail(self.arm.log(error.rank))
         if fault := self._fault_of_view(self.record.log_tail):
             self.record.error = f"{error}: {fault}"
-
-    def stop(self) -> None:
-        self._arm.stop()
 
 
 def _whole_if_possible(units: float) -> int | float:

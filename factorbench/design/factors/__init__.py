@@ -6,8 +6,7 @@ from importlib import import_module
 
 from factorbench.design.factors import own
 from factorbench.design.factors.base import Cell, Factor, TrialReadings
-from factorbench.design.factors.own import Own
-from factorbench.design.factors.variable import Variable
+from factorbench.design.factors.own import Own, Variable
 from factorbench.design.model import value_of
 from factorbench.errors import UnknownName, unknown
 from factorbench.store.readings import Evidence

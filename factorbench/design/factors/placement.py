@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from factorbench.design.factors.base import Cell, Evidence, Factor, TrialReadings, verified_if
-from factorbench.hardware import cores
 from factorbench.hardware.cores import Core
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
@@ -11,7 +10,7 @@ from factorbench.hardware.topology import Gpu
 
 def pool(level: str, gpu: Gpu, allowed: Sequence[Core]) -> list[Core]:
     """Return the cores that this GPU's rank may use. `auto` means `near` if the job has such cores, and else any."""
-    matching = (cores.far if level == "far" else cores.near)(allowed, gpu.near_cores)
+    matching = [core for core in allowed if gpu.near_cores and (core[0] in gpu.near_cores) != (level == "far")]
     return list(allowed) if level == "auto" and not matching else matching
 
 

@@ -56,7 +56,7 @@ class Trainer(Stepper):
         self._train = tf.function(self._distributed_step, autograph=False)
         self._graph: Any = None
         self._losses: list[Any] = []
-        self._steps = self._examples = self._skipped_tallied = self._graphs_tallied = 0
+        self._steps = self._examples = self._skipped_tallied = 0
 
     def _forward_backward(self, *batch: Any) -> tuple[Any, Any]:
         self._graph = tf.compat.v1.get_default_graph()
@@ -110,13 +110,10 @@ class Trainer(Stepper):
 
     def take_counts(self) -> TurnDone:
         losses = [sum(map(float, replica_losses)) / len(replica_losses) for replica_losses in self._losses]
-        skipped = self._steps - int(self._optimizer.iterations.numpy())
+        skipped_steps = self._steps - int(self._optimizer.iterations.numpy()) - self._skipped_tallied
+        self._losses, self._skipped_tallied = [], self._skipped_tallied + skipped_steps
         graphs = read_back.compiled_graphs(self._job.scratch)
-        counts = TurnDone(
-            losses=losses, skipped_steps=skipped - self._skipped_tallied, compiled_graphs=graphs - self._graphs_tallied
-        )
-        self._losses, self._skipped_tallied, self._graphs_tallied = [], skipped, graphs
-        return counts
+        return TurnDone(losses=losses, skipped_steps=skipped_steps, compiled_graphs=graphs)
 
     def evaluate(self) -> float:
         def predict(*arrays: Any) -> Any:

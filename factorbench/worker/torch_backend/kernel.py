@@ -10,8 +10,7 @@ from factorbench.worker.in_torch.arithmetic import rounds_to_tf32
 from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
 from factorbench.worker.torch_backend import profiling
 from factorbench.worker.torch_backend.counting import DtypeRecorder
-from factorbench.worker.torch_backend.on_device import OnDevice
-from factorbench.worker.torch_backend.peers import Peers
+from factorbench.worker.torch_backend.peers import OnDevice, Peers
 from factorbench.workloads.contract import Kernel
 
 

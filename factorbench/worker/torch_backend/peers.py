@@ -1,7 +1,8 @@
-"""The ranks of one arm, and the way by which they sum a tensor."""
+"""The ranks of one arm, the way by which they sum a tensor, and the stepper that waits for them."""
 
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -14,8 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from factorbench.errors import BadInput
 from factorbench.links.curve import Link
-from factorbench.protocol import NO_STAND_IN, Job
+from factorbench.protocol import NO_STAND_IN, Job, TurnDone
+from factorbench.store.readings import GpusTraced
 from factorbench.worker.in_torch.devices import Devices
+from factorbench.worker.loop import Steps
+from factorbench.worker.stepper import Feeder, Stepper
 from factorbench.worker.torch_backend import stand_in
 from factorbench.worker.torch_backend.shared_memory import SharedMemorySum
 
@@ -149,3 +153,30 @@ class Peers(Devices):
 def _average(peers: Peers, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
     """`shm` and `socket` share this hook, so their buckets, their overlap and their Python overhead are the same."""
     return peers.start_average(bucket.buffer(), bucket.is_last())
+
+
+class OnDevice(Stepper):
+    def __init__(self, job: Job, peers: Peers, feeders: Sequence[Feeder] = ()) -> None:
+        super().__init__(job, feeders)
+        self.peers = peers
+
+    def synchronize(self) -> None:
+        self.peers.synchronize()
+
+    def barrier(self) -> None:
+        self.peers.barrier()
+
+    def mark(self) -> None:
+        self.peers.mark()
+
+    def take_counts(self) -> TurnDone:
+        peers = self.peers
+        return TurnDone(
+            step_seconds=peers.take_step_seconds(), shm_bytes=peers.take_shm_bytes(), counters=peers.take_counters()
+        )
+
+    def trace_gpus(self, steps: int) -> Steps[GpusTraced]:
+        return self.peers.trace(steps)
+
+    def close(self) -> None:
+        self.peers.close()

@@ -19,8 +19,7 @@ from factorbench.worker.in_torch.arithmetic import rounds_to_tf32
 from factorbench.worker.stepper import Batch, Feeder, quality_of
 from factorbench.worker.torch_backend import profiling
 from factorbench.worker.torch_backend.counting import DtypeRecorder
-from factorbench.worker.torch_backend.on_device import OnDevice
-from factorbench.worker.torch_backend.peers import Peers
+from factorbench.worker.torch_backend.peers import OnDevice, Peers
 from factorbench.workloads.contract import Training
 
 
@@ -45,7 +44,7 @@ class Trainer(OnDevice):
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=job.levels["precision"] == "fp16")
         self._one = torch.ones((), device=self.device)
         self._recorder = DtypeRecorder()
-        self._steps = self._examples = self._graphs_tallied = 0
+        self._steps = self._examples = 0
         self._losses: list[Tensor] = []
         self._scales: list[Tensor] = []
 
@@ -170,8 +169,7 @@ class Trainer(OnDevice):
         # The scaler lowers its scale exactly when it skips a step.
         scales = [*torch.stack(self._scales).tolist(), self._scaler.get_scale()] if self._scales else []
         self._scales = []
-        graphs = self._recorder.compiled_graphs - self._graphs_tallied
-        self._graphs_tallied += graphs
+        graphs = self._recorder.compiled_graphs
         skipped_steps = sum(after < before for before, after in itertools.pairwise(scales))
         return replace(super().take_counts(), losses=losses, skipped_steps=skipped_steps, compiled_graphs=graphs)
 
