@@ -30,6 +30,7 @@ def run(
     *,
     blocks: int | None = None,
     until: float | str | None = None,
+    horizon: str | None = None,
     schedule: str | None = None,
     platform: str | None = None,
     smoke: bool = False,
@@ -55,6 +56,7 @@ def run(
             starts there.
         blocks: Replaces the design's number of blocks, which under `until` is the most.
         until: A precision such as "1%" or 0.01, at which each workload stops. "off" runs every block.
+        horizon: How far the first launch of an unchanged script is followed, such as "3m", "500 steps" or "2 epochs".
         schedule: Replaces the design's schedule, with "turns" or "solo".
         platform: "cpu" or "cuda". Without it the design runs on GPUs if the host has enough of them.
         smoke: Try each cell for a few steps, and estimate how long the whole design would take.

@@ -10,7 +10,7 @@ import sys
 from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn, get_args
 
-from factorbench.store.readings import Buckets, Communication, GpusTraced, Observed, Script, Work
+from factorbench.store.readings import Buckets, Communication, Count, GpusTraced, Observed, Script, Work
 
 EMULATED = "emulated@"
 NO_STAND_IN = f"{EMULATED}none"
@@ -79,6 +79,8 @@ class Hello:
     rank: int
     ranks: int | None = None
     """The number of ranks. Only a user's loop reports it, since there the user's launcher decides it."""
+    is_hook: bool = False
+    """Whether it is a process of an unchanged script, which may come and go."""
 
 
 @dataclass(frozen=True)
@@ -133,8 +135,14 @@ class TurnDone:
     counters: dict[str, float] = field(default_factory=dict)
     """Further totals of this turn, by name. The trial adds them up over its turns and ranks, for the evidence."""
     lead_in_losses: list[float] = field(default_factory=list)
-    interrupted_steps: list[int] = field(default_factory=list)
-    """The indices of the steps that held a validation or a checkpoint, which only the hook reports."""
+    """The losses of the untimed steps before the turn."""
+    counts: dict[Count, list[float]] = field(default_factory=dict)
+    """What the hook counted in each step."""
+    unclear_counts: list[Count] = field(default_factory=list)
+    """The counts that may not measure work, since the sizes behind them vary or include padding."""
+    peak_memory_bytes: int | None = None
+    exit_seconds: float | None = None
+    """If the process ended during the turn, the time from its last step to its exit."""
     cores: list[int | None] = field(default_factory=list)
     """The core on which the rank ended the turn. It is a list, so that the ranks' results can be joined."""
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 NAMES = (
     "effects",
+    "scorecard",
     "controls",
     "variance",
     "costs",
@@ -31,6 +32,8 @@ NAMES = (
 
 SHOWN_FIRST = (
     "effects",
+    "counts",
+    "scorecard",
     "programs",
     "stopping",
     "fastest_cells",

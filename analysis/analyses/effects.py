@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from factorbench.analysis.analyses import scorecard
 from factorbench.analysis.estimating import contrasts, diagnostics, effects, variance
 from factorbench.analysis.estimating.intervals import Method, exponential
 from factorbench.analysis.findings import Analysis, Findings, Picture, Table
 from factorbench.analysis.presenting import figures, words
 from factorbench.analysis.presenting.columns import (
     CHANGE,
+    ESTIMATE,
     ESTIMATE_AND_VERDICT,
     WORKLOAD,
     Column,
@@ -19,6 +21,7 @@ from factorbench.analysis.presenting.columns import (
     scaled,
 )
 from factorbench.analysis.presenting.words import Row, change_name, number, p_value
+from factorbench.store.counts import MEANINGS
 
 _MAX_DRAWN_ROWS, _MAX_PANELS = 60, 18
 _MAX_NAMED_ALIASES = 3
@@ -38,6 +41,18 @@ def _not_estimated(findings: Findings) -> pd.DataFrame:
             reason = "no block holds both levels" if matched else "it or its baseline has no trial that can be compared"
             rows.append(effect.labels | {"reason": reason})
     return pd.DataFrame(rows, columns=[*effects.MAIN_LABELS, "reason"])
+
+
+def _by_count(findings: Findings) -> pd.DataFrame | None:
+    """Return each effect of an unchanged script under every count that may be the same work, and for a step."""
+    study, rows = findings.study, []
+    for effect in findings.main:
+        for position, count in enumerate(effect.cells.by_count if effect.estimate else ()):
+            ((_, row),) = effects.judged(study, [effect.under(count, study.order)])
+            role = "used" if position == 0 else "alternative" if count in effect.cells.rival_counts else "for reference"
+            estimate = {name: row[name] for name in ("difference" if study.linear else "ratio", "low", "high", "n")}
+            rows.append(effect.labels | {"count": count, "per": MEANINGS[count].per, "role": role} | estimate)
+    return pd.DataFrame(rows) if rows else None
 
 
 def _explain_effects(findings: Findings) -> str:
@@ -66,7 +81,11 @@ def _effect_columns(findings: Findings) -> Columns:
     """Show the two times behind each ratio, where it compares steps or whole runs of a user's command."""
     times: dict[tuple[str | None, ...], list[str]] = {}
     for effect in findings.main if findings.source_run and not findings.study.linear else ():
-        if effect.estimate and (effect.cells.per in ("step", "optimizer_step") or effect.cells.measure == "wall_time"):
+        if (
+            effect.estimate
+            and not effect.cells.by_count
+            and (effect.cells.per in ("step", "optimizer_step") or effect.cells.measure == "wall_time")
+        ):
             baseline_seconds = exponential(effect.baseline_mean)
             # Scaling by the ratio keeps the three numbers consistent where a block lacks one of the levels.
             both = baseline_seconds, baseline_seconds * exponential(effect.estimate.value)
@@ -96,7 +115,8 @@ def _sentences(findings: Findings) -> Iterator[str]:
             caveat += f" It cannot be told apart from {', '.join(aliases[:_MAX_NAMED_ALIASES])}{more}."
         if row.get("emulated"):
             caveat += " This rests on an emulated link, and is no measurement of a real one."
-        yield words.sentence(row, findings.study.margin) + caveat + words.limit_sentence(row)
+        horizon = scorecard.horizon(findings, row["workload"])
+        yield words.sentence(row, findings.study.margin, horizon) + caveat + words.limit_sentence(row)
 
 
 def _warnings(findings: Findings) -> Iterator[str]:
@@ -186,6 +206,14 @@ ANALYSIS = Analysis(
             title="Main effects",
             explanation=_explain_effects,
             columns=_effect_columns,
+        ),
+        Table(
+            key="counts",
+            compute=_by_count,
+            title="Each count of progress",
+            explanation="The effect under the count that is used, under any that may just as well be the same work, "
+            "and for one step.",
+            columns={**CHANGE, "For the same": lambda row: MEANINGS[row["count"]].unit, **ESTIMATE},
         ),
         Table(
             key="interactions",

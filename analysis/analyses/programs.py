@@ -1,34 +1,30 @@
-"""What each arm of a user's script really ran, where the arms differ, and what its times leave out."""
+"""What each arm of a user's script really ran, and where the arms differ."""
 
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pandas as pd
 
 from factorbench.analysis.findings import Analysis, Findings, Table, once
 from factorbench.analysis.presenting.columns import field
-from factorbench.analysis.presenting.words import duration, number
+from factorbench.analysis.presenting.words import duration
 from factorbench.design.factors import precision
 from factorbench.store.reader import counted_trials, stored_trials
 from factorbench.store.readings import Program, Script
-from factorbench.store.records import LossWindow, Trial
+from factorbench.store.records import Trial
 
 _MAX_NAMED_PACKAGES = 6
-_LONG_STEP_RATIO, _LONG_STEPS_SHARE = 5, 0.1
-_LOSS_SHARE, _FIRST_LOSS_SHARE, _LOSS_ERRORS = 0.1, 0.02, 3
-"""Losses differ clearly if they are this share of the larger and of the first apart, and this many standard errors."""
 _WHY_WALL_TIME = {
     "nothing": "no Python process of it loaded factorbench's hook. It is not Python, runs in a container, replaces "
     "PYTHONPATH, or uses python -E, -I or -S",
     "python": "it was not seen to import torch",
-    "torch": "it never stepped a torch optimizer",
+    "torch": "it made no backward pass and stepped no optimizer in torch",
 }
 
 
 @dataclass(frozen=True)
-class _Arm:
+class Arm:
     """The included trials of one cell of a command."""
 
     workload: str
@@ -39,23 +35,23 @@ class _Arm:
 
 
 @once
-def _arms(findings: Findings) -> list[_Arm]:
+def arms(findings: Findings) -> list[Arm]:
     run = findings.run
     watched = {trial.trial: trial for trial in stored_trials(run) if trial.program}
-    arms: dict[tuple[str, str], _Arm] = {}
+    found: dict[tuple[str, str], Arm] = {}
     for trial in filter(None, map(watched.get, counted_trials(run).trial if watched else ())):
         levels = {name: trial.cell.levels[name] for name in run.design.factors}
         name = ", ".join(level if factor == "command" else f"{factor}={level}" for factor, level in levels.items())
         assert trial.program is not None
         workload = trial.cell.workload
-        arms.setdefault((workload, name), _Arm(workload, name or workload, [], trial.program)).trials.append(trial)
-    return list(arms.values())
+        found.setdefault((workload, name), Arm(workload, name or workload, [], trial.program)).trials.append(trial)
+    return list(found.values())
 
 
-def _with_baselines(findings: Findings) -> Iterator[tuple[_Arm, _Arm]]:
+def _with_baselines(findings: Findings) -> Iterator[tuple[Arm, Arm]]:
     """Yield each arm but the first of its workload, together with that first."""
-    for _, arms in itertools.groupby(_arms(findings), lambda arm: arm.workload):
-        first, *others = arms
+    for _, of_workload in itertools.groupby(arms(findings), lambda arm: arm.workload):
+        first, *others = of_workload
         yield from ((arm, first) for arm in others)
 
 
@@ -69,7 +65,7 @@ def _listed(values: Iterable[str | None]) -> str | None:
 
 def _programs(findings: Findings) -> pd.DataFrame | None:
     rows = []
-    for arm in _arms(findings):
+    for arm in arms(findings):
         scripts = [script for trial in arm.trials for script in _scripts(trial)]
         profiled = [rank for trial in arm.trials for rank in trial.ranks if rank.is_profiled]
         rows.append(
@@ -120,63 +116,22 @@ def _sentences(findings: Findings) -> Iterator[str]:
         if differences := _differences(arm.program, baseline.program):
             yield f"`{arm.name}` differs from `{baseline.name}` in {', '.join(differences)}."
     wall_timed: dict[str, list[str]] = {}
-    for arm in _arms(findings):
+    for arm in arms(findings):
         if arm.trials[0].cell.definition.is_hooked and arm.trials[0].measure == "wall_time":
             too_old = f"the hook needs Python 3.10 and torch 2.4, and it has {arm.program.unsupported}"
             wall_timed.setdefault(_WHY_WALL_TIME.get(arm.program.reached, too_old), []).append(f"`{arm.name}`")
-    trials = [trial for arm in _arms(findings) for trial in arm.trials]
+    trials = [trial for arm in arms(findings) for trial in arm.trials]
     if steps := sum(trial.left_out_steps for trial in trials):
         seconds = duration(sum(trial.left_out_seconds for trial in trials))
-        yield f"Steps that held a validation or a checkpoint are left out: {steps:,} of them, which took {seconds}."
+        yield f"This run left out {steps:,} steps that held a validation or a checkpoint, which took {seconds}."
     for reason, names in wall_timed.items():
-        every = len(names) == len(_arms(findings)) > 1
+        every = len(names) == len(arms(findings)) > 1
         subject = "Each arm" if every else names[0] if len(names) == 1 else f"Each of {', '.join(names)}"
         yield f"{subject} was timed by the wall, start-up included, since {reason}."
 
 
-def _last_shared_windows(trial: Trial, baseline: Trial) -> tuple[LossWindow, LossWindow] | None:
-    """Return both trials' losses at the last step that both reached, if they share a seed, data and batch."""
-    if not trial.loss_windows or not baseline.loss_windows:
-        return None
-    ours, theirs = (
-        [(script.seed, script.batch, script.backward_passes) for script in _scripts(each)] for each in (trial, baseline)
-    )
-    return list(zip(trial.loss_windows, baseline.loss_windows, strict=False))[-1] if ours == theirs else None
-
-
-def _differ_clearly(ours: LossWindow, theirs: LossWindow, first_loss: float | None) -> bool:
-    if ours.mean is None or theirs.mean is None:
-        return (ours.mean is None) != (theirs.mean is None)
-    return abs(ours.mean - theirs.mean) > max(
-        _LOSS_SHARE * max(abs(ours.mean), abs(theirs.mean)),
-        _FIRST_LOSS_SHARE * abs(first_loss or 0),
-        _LOSS_ERRORS * math.hypot(ours.error, theirs.error),
-    )
-
-
-def _loss_warning(arm: _Arm, baseline: _Arm) -> str | None:
-    by_block = {trial.block: trial for trial in baseline.trials}
-    pairs = [(trial, by_block[trial.block]) for trial in arm.trials if trial.block in by_block]
-    shared = [(windows, other) for trial, other in pairs if (windows := _last_shared_windows(trial, other))]
-    apart = [windows for windows, other in shared if _differ_clearly(*windows, other.loss_windows[0].mean)]
-    if 2 * len(apart) <= len(shared):
-        return None
-    ours, theirs = ("not finite" if window.mean is None else number(window.mean) for window in apart[-1])
-    return (
-        f"`{arm.name}` and `{baseline.name}` share a seed, data and batch, but by step {apart[-1][0].step:,} their "
-        f"losses are {ours} and {theirs}. They may not compute the same thing."
-    )
-
-
-def _long_steps_share(findings: Findings, trials: Sequence[Trial]) -> float:
-    steps = findings.run.steps[findings.run.steps.trial.isin([trial.trial for trial in trials])]
-    is_long = steps.step_seconds > _LONG_STEP_RATIO * steps.groupby("trial").step_seconds.transform("median")
-    return float(steps.step_seconds[is_long].sum() / steps.step_seconds.sum())
-
-
 def _warnings(findings: Findings) -> Iterator[str]:
-    yield from filter(None, itertools.starmap(_loss_warning, _with_baselines(findings)))
-    for arm in _arms(findings):
+    for arm in arms(findings):
         changes = (_differences(trial.program, arm.program) for trial in arm.trials if trial.program)
         if changed := next(filter(None, changes), None):
             yield f"`{arm.name}` changed during the run, in {', '.join(changed)}. Its trials are pooled all the same."
@@ -184,12 +139,6 @@ def _warnings(findings: Findings) -> Iterator[str]:
             continue
         if findings.platform == "cuda" and not any(rank.gpu_uuids for trial in arm.trials for rank in trial.ranks):
             yield f"`{arm.name}` trained on the CPU, although it was given a GPU."
-        if (share := _long_steps_share(findings, arm.trials)) > _LONG_STEPS_SHARE:
-            yield (
-                f"`{arm.name}` spends {share:.0%} of its timed seconds in steps that take over {_LONG_STEP_RATIO}× "
-                "as long as usual. They are part of the result. The cause may be another job on the machine, or a "
-                "validation that neither calls `eval()` nor reads a DataLoader without gradients."
-            )
 
 
 ANALYSIS = Analysis(

@@ -36,11 +36,11 @@ def _explanation(findings: Findings) -> str:
 
 def _warnings(findings: Findings) -> Iterator[str]:
     for row in findings.tables.rows("stopping"):
-        how = "it" if row["n"] < findings.record.blocks else "with more --blocks"
+        more = "" if row["n"] < findings.record.blocks else " and more --blocks"
         if not row["reached"] and row["half_width"] is not None:
             yield (
                 f"{row['workload']} did not reach ±{100 * row['until']:g}%: after {row['n']} blocks its widest "
-                f"interval is ±{100 * row['half_width']:.3g}%. Resume {how} to go on."
+                f"interval is ±{100 * row['half_width']:.3g}%. To go on, repeat the run with its folder as --out{more}."
             )
         if row["turned_noisier"]:
             yield (

@@ -125,7 +125,7 @@ def _trial_warnings(run: Run, record: RunRecord) -> Iterator[str]:
     if doubtful := sum(trial["queue_in_doubt"] for trial in conditions):
         yield (
             f"In {doubtful} trials the input queue was seen neither empty nor full, so their step times may be too "
-            "low. Raise `timing: {seconds: ...}`."
+            "low. In a design file, a higher `timing: {seconds: ...}` gives it longer to show."
         )
     shares = trials.input_wait_share.groupby(trials.workload).mean()
     for workload, share in shares[shares > limited_by.INPUT_SHARE].items():

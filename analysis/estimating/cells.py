@@ -1,7 +1,7 @@
 """The form in which the estimators take their data, whether it came from a run or from a user's table."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from factorbench.design.model import DEFAULT_MARGIN
+from factorbench.store.readings import Count
 
 Floats = NDArray[np.floating[Any]]
 Codes = NDArray[np.intp]
@@ -61,7 +62,14 @@ class Cells:
     """The distance below `y` at which each cell's truth may lie, because its target is evaluated only now and then."""
     rounding: Rounding | None = None
     per: str | None = None
-    """What a step time is the time of: `unit` of work, `step`, `optimizer_step`, or `rank_step` (one rank's step)."""
+    """What a step time is the time of: `unit` of work, `step`, `optimizer_step`, `rank_step` (one rank's step), or
+    what an unchanged script's progress is counted in."""
+    by_count: Mapping[Count, Floats] = field(default_factory=dict)
+    """For an unchanged script, `y` under the count that is used, under any that may be as right, and for a step."""
+    rival_counts: tuple[Count, ...] = ()
+    """The counts that may be as right."""
+    otherwise: Floats | None = None
+    """How far each cell's truth lies from `y` if something that was seen only once has been misjudged."""
     first_stage: int | None = None
     """The number of first blocks that give the spread, if the run could stop once its intervals were narrow."""
     may_be_fraction: bool = False

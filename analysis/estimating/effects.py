@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -15,6 +15,7 @@ from factorbench.analysis.estimating.experiment import Options
 from factorbench.analysis.estimating.intervals import Estimate, Estimator, Method, exponential
 from factorbench.store import limited_by
 from factorbench.store.reader import Run, worst
+from factorbench.store.readings import Count
 
 METHOD_VERSION = 2
 """The version that a release records. Raise it whenever a change alters what `main_effects` gives for any run."""
@@ -77,6 +78,12 @@ class Effect:
         used, weights = self.contrast.used_and_weights
         return self.estimator.mean(used[weights < 0])
 
+    def under(self, count: Count, order: int | None) -> "Effect":
+        """Return the same effect, with an unchanged script's progress measured by another count."""
+        cells = replace(self.cells, y=self.cells.by_count[count], rival_counts=())
+        estimator = Estimator(cells, order)
+        return Effect(cells, self.contrast, estimator.estimate(*self.contrast.used_and_weights), estimator)
+
 
 def estimated(study: Experiment, kind: Kind, estimator_type: type[Estimator] = Estimator) -> list[Effect]:
     """Estimate every contrast of one kind, in every workload."""
@@ -103,6 +110,7 @@ def tabulate(study: Experiment, kind: Kind, known_effects: Sequence[Effect] | No
             row |= {"verdict": "inconclusive", "inconclusive_because": "rounding"}
         if kind is contrasts.main or verdict == "equivalent":
             row |= _crossover(study, effect, verdict)
+        row |= _left_open(study, effect, row["verdict"])
     return as_table(study, kind, rows)
 
 
@@ -189,6 +197,21 @@ def _is_too_coarse(study: Experiment, effect: Effect) -> bool:
     assert effect.estimate is not None
     low, high = effect.estimate.interval
     return effect.estimate.method is Method.COARSE_EVALUATION and max(-low, high) >= _margin(study, effect)
+
+
+def _left_open(study: Experiment, effect: Effect, verdict: str) -> dict[str, object]:
+    """Return what changes in the row of an effect that depends on the choice of a count, or on the unseen training."""
+    estimate, margin = effect.estimate, _margin(study, effect)
+    assert estimate is not None
+    for count in effect.cells.rival_counts:
+        ((rival, row),) = judged(study, [effect.under(count, study.order)])
+        assert rival.estimate is not None
+        is_apart = abs(rival.estimate.value - estimate.value) > margin / 4
+        if is_apart and (row["verdict"] != verdict or verdict == "inconclusive"):
+            return {"verdict": "inconclusive", "inconclusive_because": "count", "blocks_needed": None}
+    if effect.cells.otherwise is not None and verdict == "inconclusive" and estimate.slack > margin / 2:
+        return {"inconclusive_because": "horizon", "blocks_needed": None}
+    return {}
 
 
 def _crossover(study: Experiment, effect: Effect, verdict: str) -> dict[str, object]:

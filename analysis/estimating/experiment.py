@@ -1,7 +1,7 @@
 """Converts a run or a user's table into the `Experiment` that the estimators take."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
@@ -14,8 +14,10 @@ from factorbench.analysis.estimating.cells import Cells, Experiment, Floats, Row
 from factorbench.design.factors.compiler import in_framework
 from factorbench.design.model import DEFAULT_MARGIN
 from factorbench.errors import BadInput, unknown
-from factorbench.store import limited_by
-from factorbench.store.reader import Run, column_of
+from factorbench.store import counts, limited_by
+from factorbench.store.reader import Run, column_of, counts_of, stored_trials
+from factorbench.store.readings import Count
+from factorbench.store.records import mixed_measures
 
 ONE_BLOCK_ORDER = 2
 
@@ -81,9 +83,9 @@ def of_run(run: Run, check: bool = False, **options: Unpack[Options]) -> Experim
     measured_by = main[main.included].groupby("workload").measure.unique()
     for workload, workload_measures in measured_by.items():
         if len(workload_measures) > 1:
-            raise BadInput(
-                f"{workload} was measured by {' and by '.join(workload_measures)}; set its `measure` to one of them"
-            )
+            ids = set(main.trial[main.included & (main.workload == workload)])
+            cause = mixed_measures([trial for trial in stored_trials(run) if trial.trial in ids])
+            raise BadInput(f"{cause}; set its `measure` to one of them, or give `compare` --measure wall")
     named = (replace(cells, measure=next(iter(measured_by.get(cells.workload, [""])))) for cells in study.parts)
     return replace(study, parts=tuple(_described(run, cells, study.linear, options) for cells in named))
 
@@ -102,9 +104,26 @@ def _pools_one_block(study: Experiment) -> bool:
 def _described(run: Run, cells: Cells, linear: bool, options: Options) -> Cells:
     """Add what a run knows of its measure: what a step time is the time of, or how a printed number was rounded."""
     if cells.measure == "step_time":
-        return replace(cells, per=measures.per(run, cells.trials))
+        chosen = counts_of(run).get(str(cells.workload))
+        return _counted(run, cells, chosen, linear) if chosen else replace(cells, per=measures.per(run, cells.trials))
     rounding = measures.rounding(run, cells.trials, cells.rows.cell, linear, options.get("resolution"))
     return replace(cells, rounding=rounding)
+
+
+def _counted(run: Run, cells: Cells, chosen: list[Count], linear: bool) -> Cells:
+    """Add an unchanged script's times under its other counts, and what its horizon leaves open."""
+    stored = {trial.trial: trial.training for trial in stored_trials(run)}
+    trainings = [training for trial in cells.trials.trial if (training := stored[trial])]
+    scale: Callable[[Floats], Floats] = np.asarray if linear else np.log
+    by_count = {}
+    for name in dict.fromkeys([*chosen, "steps"]):
+        y = scale(np.array([training.seconds / training.counts[name] for training in trainings]))
+        by_count[name] = _block_means(replace(cells.rows, y=y), len(cells.codes)).y
+    seconds = cells.trials.seconds_per_unit.to_numpy(float)
+    shifts = scale(seconds * [training.otherwise_ratio for training in trainings]) - scale(seconds)
+    otherwise = np.bincount(cells.rows.cell, shifts) / np.bincount(cells.rows.cell)
+    per, rivals = counts.MEANINGS[chosen[0]].per, tuple(chosen[1:])
+    return replace(cells, per=per, by_count=by_count, rival_counts=rivals, otherwise=otherwise)
 
 
 def of_table(table: pd.DataFrame, **options: Unpack[Options]) -> Experiment:

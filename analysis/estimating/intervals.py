@@ -45,7 +45,7 @@ class Estimate:
     degrees_of_freedom: float = math.nan
     by_block: dict[object, float] = field(default_factory=dict)
     slack: float = 0.0
-    """How far rounding may have moved the value in a way that no number of repeats would show."""
+    """How far rounding, or a cycle that was seen only in part, may have moved the value. No repeat shows it."""
     step: float | None = None
     """The step to which the data were rounded, if that widened the interval."""
 
@@ -77,18 +77,23 @@ def with_ends(name: str, value_low_high: Iterable[Any]) -> dict[str, Any]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), value_low_high, strict=True))
 
 
-def over_blocks(by_block: dict[object, float], first_stage: int | None = None) -> Estimate:
+def over_blocks(by_block: dict[object, float], first_stage: int | None = None, long_blocks: int = 0) -> Estimate:
     """Return the mean of one value for each block, with the standard error for a t interval.
 
     With `first_stage`, the spread comes from that many of the first blocks alone (Stein, 1945). The interval then keeps
-    its coverage if the run stops once it is narrow, since no later block can make it narrow by luck.
+    its coverage if the run stops once it is narrow, since no later block can make it narrow by luck. The first
+    `long_blocks` were timed for longer than the rest, and would make that spread too small.
     """
     values, n = np.array(list(by_block.values())), len(by_block)
     if n == 1:
         return Estimate(float(values[0]), 1, Method.ONE_BLOCK, by_block=by_block)
     method, sample = Method.OVER_BLOCKS, values
-    if first_stage is not None and n >= first_stage and not _turned_noisier(values, first_stage):
-        method, sample = Method.TWO_STAGES, values[:first_stage]
+    if (
+        first_stage is not None
+        and n >= first_stage
+        and not _turned_noisier(values[long_blocks:], first_stage - long_blocks)
+    ):
+        method, sample = Method.TWO_STAGES, values[long_blocks:first_stage]
     # On a few values, NumPy's `std` takes several times as long as this, and a large table has 100,000 contrasts.
     spread = math.sqrt(((sample - sample.sum() / len(sample)) ** 2).sum() / (len(sample) - 1))
     return Estimate(float(values.sum()) / n, n, method, spread / math.sqrt(n), len(sample) - 1, by_block)
@@ -169,6 +174,8 @@ class Estimator:
         estimate = self._without_blocks(used, weights) if block is None else self._with_blocks(used, weights, block)
         if estimate is None or math.isnan(estimate.error):
             return estimate
+        if self._cells.otherwise is not None:
+            return replace(estimate, slack=abs(float(weights @ self._cells.otherwise[used])))
         if self._cells.resolution is None:
             return with_rounding(estimate, self._cells.rounding, used, weights)
         # At worst, every cell on one side of the contrast lies as low as it can.
@@ -222,7 +229,8 @@ class Estimator:
         return self._over_blocks([names[index] for index in complete.tolist()], values, weights)
 
     def _over_blocks(self, blocks: Sequence[object], values: Floats, weights: Floats) -> Estimate:
-        return over_blocks(dict(zip(blocks, (values.T @ weights).tolist(), strict=True)), self._cells.first_stage)
+        by_block = dict(zip(blocks, (values.T @ weights).tolist(), strict=True))
+        return over_blocks(by_block, self._cells.first_stage, long_blocks=1 if self._cells.by_count else 0)
 
     def _may_pool(self, used: Codes) -> bool:
         """Return whether these cells may share the others' error.

@@ -73,7 +73,7 @@ def _spread_of_turns(effect: Effect, run: Run) -> float:
     rows, (used, weights) = effect.cells.rows, effect.contrast.used_and_weights
     trials = effect.cells.trials.set_index(rows.cell)[rows.block == rows.block.max()].reindex(used)
     turns = run.turns[run.turns.trial.isin(trials.trial) & (run.turns.units > 0)]
-    if trials.trial.isna().any() or not (trials.measure == "step_time").all():
+    if trials.trial.isna().any() or effect.cells.by_count or not (trials.measure == "step_time").all():
         return math.nan
     logs = turns.assign(y=np.log(turns.seconds / turns.units)).pivot(index="turn", columns="trial", values="y")
     logs = logs.reindex(columns=trials.trial)

@@ -43,7 +43,7 @@ def _longest_run_of_backticks(text: str) -> int:
 
 
 def failures(findings: Findings, condition: str) -> Iterator[str]:
-    """Yield a sentence for each main effect that fails the gate. A change that was not measured passes neither."""
+    """Yield a sentence for each effect or loss that fails the gate. A change that was not measured passes neither."""
     rows, margin = [*findings.tables.rows("not_estimated"), *findings.tables.rows("effects")], findings.study.margin
     if not rows:
         yield "nothing was compared"
@@ -55,11 +55,16 @@ def failures(findings: Findings, condition: str) -> Iterator[str]:
             yield f"{name} is slower"
         elif condition == "not-equivalent" and not _is_harmless(row, margin):
             yield f"{name} is not shown to be within {100 * margin:g}% of the baseline, or faster"
+    for row in findings.tables.rows("scorecard"):
+        if row["loss"] == "diverged":
+            yield f"`{row['arm']}` diverged at step {row['diverged_at_step']:,}"
+        elif row["loss"] == "differs" and condition == "not-equivalent":
+            yield f"the loss of `{row['arm']}` differs from the baseline's"
 
 
 def _is_harmless(row: Row, margin: float) -> bool:
     if row["verdict"] in ("equivalent", "faster"):
         return True
     # An interval from 0.95 to 1.01 gives neither verdict, but rules out any slowdown that matters.
-    hides_something = row["inconclusive_because"] in ("interaction", "cap")
+    hides_something = row["inconclusive_because"] in ("interaction", "cap", "count")
     return "ratio" in row and row["high"] <= 1 + margin and not hides_something

@@ -12,7 +12,7 @@ from factorbench.analysis.presenting.columns import Columns
 from factorbench.analysis.presenting.words import NONE
 
 _SUMMARY = (
-    *("effects", "interactions", "cells", "programs", "remedies", "split"),
+    *("effects", "counts", "scorecard", "interactions", "cells", "programs", "remedies", "split"),
     *("controls", "emulation_check", "compilation", "bandwidth"),
 )
 _DETAILS_OF_CELLS = ["Learning rate", "Gradients, MB", "Set-up, s", "First steps, s", "Skipped steps"]
@@ -48,13 +48,19 @@ def summary_views(findings: Findings) -> Iterator[View]:
         shown, title = whole.shown, whole.title
         if whole.key == "effects":
             effects_show_times = "Time" in shown and "Averaged over" not in shown
+        elif whole.key == "counts":
+            if not (findings.tables["effects"].inconclusive_because == "count").any():
+                continue
+            shown = shown[(whole.data.role != "for reference").to_numpy()]
         elif whole.key == "interactions":
             shown = shown[whole.data.verdict.isin(["slower", "faster"]).to_numpy()]
             title += " that are significant"
         elif whole.key == "cells" and findings.main:
-            if effects_show_times:
+            if effects_show_times or findings.tables.has_rows("scorecard"):
                 continue
             shown = shown.drop(columns=_DETAILS_OF_CELLS, errors="ignore")
+        if findings.tables.has_rows("scorecard") and len(findings.run.design.workloads) == 1:
+            shown = shown.drop(columns=["Workload", "p (Holm)"], errors="ignore")
         if not shown.empty:
             yield dataclasses.replace(whole, title=title, shown=shown)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from factorbench.analysis.estimating.intervals import Method
+from factorbench.store.counts import MEANINGS
 
 if TYPE_CHECKING:
     from factorbench.analysis.findings import Findings
@@ -47,6 +48,7 @@ def span(low: float | None, high: float | None, as_ratio: bool = False) -> str:
 
 
 _PER = {
+    **{meaning.per: f" for the same {meaning.unit}" for meaning in MEANINGS.values()},
     "step": " for a step",
     "optimizer_step": " for an optimizer step",
     "rank_step": " for a step, counting each rank's step as one",
@@ -56,6 +58,8 @@ BECAUSE = {
     "rounding": "at the data's resolution",
     "interaction": "as an average",
     "cap": "at the cap",
+    "count": "between two counts of progress",
+    "horizon": "within this horizon",
 }
 """The words that follow `inconclusive`, for each value of `inconclusive_because`."""
 
@@ -76,8 +80,16 @@ def compared(row: Row) -> tuple[str, str]:
     end = len(list(itertools.takewhile(bool, map(operator.eq, level[start:][::-1], baseline[start:][::-1]))))
 
     def shortened(command: list[str]) -> str:
-        kept = command[max(0, start - 1) : len(command) - end]
-        return " ".join(["…"] * (start > 1) + kept + ["…"] * (end > 0))
+        # A value means little without its option, so the shared words begin at the last option or script.
+        first = next(
+            (
+                at
+                for at in reversed(range(start))
+                if command[at].startswith("-") or command[at].endswith(".py") or "=" in command[at]
+            ),
+            0,
+        )
+        return " ".join(["…"] * (first > 0) + command[first : len(command) - end] + ["…"] * (end > 0))
 
     return (shortened(level), shortened(baseline)) if level != baseline else both
 
@@ -104,9 +116,10 @@ def _claim(row: Row) -> str:
     return claim
 
 
-def sentence(row: Row, margin: float) -> str:
+def sentence(row: Row, margin: float, horizon: str | None = None) -> str:
     """Describe one main effect, with its interval and its verdict."""
     subject = f"{row['workload']}: " if row["workload"] else ""
+    subject += f"{horizon}, " if horizon else ""
     if row["low"] is None:
         return f"{subject}{_claim(row)}, with no interval."
     judged = verdict(row)
@@ -135,7 +148,7 @@ def limit_sentence(row: Row) -> str:
     if row["limited_by"] != "host":
         return ""
     remedy = "a larger batch or CUDA graphs" if row["factor"] == "batch" else "`batch: auto` or `compiler: cudagraphs`"
-    if row["per"] == "optimizer_step":
+    if row["per"] in ("optimizer_step", *(meaning.per for meaning in MEANINGS.values())):
         remedy = "a larger batch or CUDA graphs"
     if row["measure"] in ("wall_time", "mllog_time", "pattern"):
         remedy = "timing its steps alone with `factorbench.steps`, or a larger batch"

@@ -167,10 +167,11 @@ def effects(
         )
         if not result.main:
             raise BadInput(f"{source}: nothing to compare, since no factor has two levels")
-    output.warn(result.warnings)
-    presentation.print(result)
-    if not presentation.passes(result):
-        raise typer.Exit(1)
+    with output.narrow(result.tables.has_rows("scorecard")):
+        output.warn(result.warnings)
+        presentation.print(result)
+        if not presentation.passes(result):
+            raise typer.Exit(1)
 
 
 def _redact_labels(read: "ParsedTable", columns: list[str], baselines: dict[str, object]) -> None:
@@ -213,13 +214,14 @@ def show(findings: "Findings", summary: bool = False) -> None:
     in_terminal = [key for key, table in findings.tables.definitions.items() if table.in_terminal]
     # Computing a table can refuse the input, and then nothing should have been printed.
     shown = list(views.summary_views(findings) if summary else views.non_empty_views(findings, in_terminal))
-    print(f"{findings.source}.", *findings.notes, sep="\n")
+    output.print_sentences(f"{findings.source}.", *findings.notes)
     for view in shown:
         title = view.title
         if len(view.shown) > _MAX_ROWS:
             title += f" (the first {_MAX_ROWS} rows; --json gives all)"
-        output.print_table(title, list(view.shown.columns), view.shown[:_MAX_ROWS].itertuples(index=False))
-    print("", *words.headline(findings)[:_MAX_ROWS], sep="\n")
+        rows = view.shown[:_MAX_ROWS].itertuples(index=False)
+        output.print_table(title, list(view.shown.columns), rows, words.NONE)
+    output.print_sentences("", *words.headline(findings)[:_MAX_ROWS])
 
 
 @one_blas_thread()

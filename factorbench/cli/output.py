@@ -1,18 +1,25 @@
 """Prints results to standard output, and everything else to standard error."""
 
 import contextlib
+import contextvars
 import io
 import json
+import math
 import os
+import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TextIO, cast
 
 import typer
 
+from factorbench.cli import tables
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _MAX_DESIGN_BYTES = 1 << 20
+_NARROW_COLUMNS = 80
+_is_narrow = contextvars.ContextVar("is_narrow", default=False)
 
 
 class _UnfailingStream(io.FileIO):
@@ -57,7 +64,7 @@ class _RedactingStream:
             self._redact = str
             with contextlib.suppress(ImportError):
                 self._redact = _redaction_for(self._arguments)
-        self._stream.write(self._redact(text))
+        self._stream.write(_fitted(self._redact(text), self._stream))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -107,19 +114,37 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
+@contextlib.contextmanager
+def narrow(is_wanted: bool = True) -> Iterator[None]:
+    """Fit tables, sentences and standard error into 80 columns, even in a pipe, as a CI job's log needs."""
+    token = _is_narrow.set(is_wanted)
+    try:
+        yield
+    finally:
+        _is_narrow.reset(token)
 
-    # In a pipe, no value is wrapped or truncated.
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name in header:
-        table.add_column(name, overflow="fold")
-    for row in rows:
-        table.add_row(*map(str, row))
-    print(f"\n{title}")
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+def _width(stream: TextIO) -> float:
+    """In a pipe, nothing is wrapped unless the output is `narrow`."""
+    if stream.isatty():
+        return shutil.get_terminal_size().columns
+    return _NARROW_COLUMNS if _is_narrow.get() else math.inf
+
+
+def _fitted(text: str, stream: TextIO) -> str:
+    width = _width(stream)
+    # A progress bar redraws itself with escape codes, and fits already.
+    if not _is_narrow.get() or "\x1b" in text:
+        return text
+    parts = (tables.wrapped(line, int(width), later="  ") if len(line) > width else [line] for line in text.split("\n"))
+    return "\n".join(line for part in parts for line in part)
+
+
+def print_sentences(*sentences: str) -> None:
+    print(_fitted("\n".join(sentences), sys.stdout))
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
+    """`empty` is the text of a cell that holds nothing."""
+    texts = [[" ".join(str(cell).splitlines()) for cell in row] for row in rows]
+    print(f"\n{title}", *tables.lines(header, texts, _width(sys.stdout), empty), sep="\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import sys
 import tempfile
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. The same one again resumes.")]
 Smoke = Annotated[bool, typer.Option("--smoke", help="Try each cell for a few steps; estimate the duration.")]
 Deadline = Annotated[str | None, typer.Option(metavar="8h", help="End within this time, with the blocks that fit.")]
+Horizon = Annotated[
+    str | None,
+    typer.Option(metavar="3m|500steps|2epochs", help="Follow a script's training this far. The default is a minute."),
+]
 Writable = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="Let your script change the real files here. Repeat it for more."),
@@ -41,7 +46,7 @@ Sbatch = Annotated[
     typer.Option(metavar="OPTIONS", help='Options for the submitted job, such as "--partition=gpu --time=4:00:00".'),
 ]
 _PAIR_OPTIONS = ("--parameter-list", "-L")
-_MAX_BLOCKS = 1000
+_MAX_BLOCKS, _BLOCKS_WITHOUT_DEADLINE = 1000, 5
 _DEFAULT_DEADLINE_SECONDS = 300
 
 
@@ -51,6 +56,7 @@ def run(
     out: Out = None,
     blocks: planning.Blocks = None,
     until: planning.Until = None,
+    horizon: Horizon = None,
     schedule: planning.Schedule = None,
     platform: planning.Platform = None,
     smoke: Smoke = False,
@@ -100,7 +106,7 @@ def compare(
         typer.Option(*_PAIR_OPTIONS, metavar="NAME A,B", help="Run the command with {NAME} replaced by each value."),
     ] = None,
     measure: Annotated[
-        str, typer.Option(metavar="steps|wall", help="Time optimizer steps where there are any, or whole runs.")
+        str, typer.Option(metavar="steps|wall", help="Time the training where torch does any, or whole runs.")
     ] = "steps",
     devices: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The GPUs that a command sees. The default is all.")
@@ -113,6 +119,7 @@ def compare(
     until: Annotated[
         str | None, typer.Option(metavar="2%", help="Stop once the 95% intervals are this narrow. The default is 2%.")
     ] = None,
+    horizon: Horizon = None,
     schedule: planning.Schedule = None,
     platform: planning.Platform = None,
     smoke: Smoke = False,
@@ -128,7 +135,7 @@ def compare(
     markdown: analysing.Markdown = False,
     fail_if: analysing.FailIf = None,
 ) -> None:
-    """Is my change faster? Compare the step times of unchanged training scripts.
+    """Is my change faster? Compare the time that unchanged scripts take for the same training.
 
     \b
     factorbench compare 'python train.py' 'python train.py --fused'
@@ -145,18 +152,35 @@ def compare(
     share = DEFAULT_MARGIN if margin is None else read_option("--margin", margin, values.margin)
     design = comparison.design(commands, revision or [], parameter_list or [], measure)
     design["margin"] = f"{100 * share:g}%"
+    if horizon is not None:
+        design["horizon"] = horizon
     if blocks is None:
         # An interval as wide as the margin would often fail to show that identical arms are equivalent.
         default_until = f"{50 * share:g}%" if presentation.fail_if == "not-equivalent" else "2%"
-        design |= {"blocks": _MAX_BLOCKS, "until": until or default_until}
-        options = dataclasses.replace(options, deadline=options.deadline or _DEFAULT_DEADLINE_SECONDS)
+        deadline_seconds = options.deadline or _default_deadline(options, design["factors"])
+        design |= {
+            "blocks": _MAX_BLOCKS if deadline_seconds else _BLOCKS_WITHOUT_DEADLINE,
+            "until": until or default_until,
+        }
+        options = dataclasses.replace(options, deadline=deadline_seconds)
     else:
         design |= {"blocks": blocks, "until": until or "off"}
     gpus = 0 if options.platform == "cpu" else _visible_gpus()
     if (count := devices or gpus) > 1 and "devices" not in design["factors"]:
         design["fixed"] = {"devices": count}
     file = parse.from_values(design, "compare")
-    _run_and_show(context, commands, file, options, presentation, resumes_after_deadline=False)
+    with output.narrow():
+        _run_and_show(context, commands, file, options, presentation, resumes_after_deadline=False)
+
+
+def _default_deadline(options: "RunOptions", factors: dict[str, list[str]]) -> float | None:
+    """Leave room for two blocks of the horizon. How long steps or epochs take is not known beforehand."""
+    if options.horizon is None:
+        return _DEFAULT_DEADLINE_SECONDS
+    if options.horizon.unit != "seconds":
+        return None
+    arms = math.prod(map(len, factors.values()))
+    return _DEFAULT_DEADLINE_SECONDS + 2.5 * arms * options.horizon.amount
 
 
 def _visible_gpus() -> int:
@@ -234,7 +258,8 @@ def _show_result(finished: "Run", presentation: analysing.Presentation) -> bool:
     output.warn(warning for warning in result.warnings if warning not in record_of(finished).warnings)
     presentation.print(result, summary=True, run=str(finished.path), report=str(page))
     if not presentation.as_json:
-        print(f"\nReport: {page}", file=sys.stderr if presentation.markdown else sys.stdout)
+        shown = page.relative_to(Path.cwd()) if page.is_relative_to(Path.cwd()) else page
+        print(f"\nReport: {shown}", file=sys.stderr if presentation.markdown else sys.stdout)
     are_sound = bool((finished.trials.included | finished.trials.superseded).all())
     return presentation.passes(result) and are_sound and _gives_an_answer(finished, result)
 

@@ -25,7 +25,7 @@ from factorbench.design.plan import Group, Plan, check_names
 from factorbench.errors import BadInput, RunFailed
 from factorbench.hardware import snapshot
 from factorbench.store import folder, writer
-from factorbench.store.records import RUN_FILE, RunRecord
+from factorbench.store.records import RUN_FILE, RunRecord, mixed_measures
 from factorbench.store.redaction import Redactor
 
 Blocks = list[list[Group]]
@@ -92,7 +92,7 @@ class BlockLoop:
             if attempts:
                 done = sum(attempt.sound == len(attempt.trials) for attempt in folder.counted(attempts).values())
                 bar.say(f"Resuming: {done} groups are done, and {sum(map(len, blocks))} are left.")
-            slowest_trial_seconds = 0.0
+            slowest_trial_seconds = all_spared_seconds = 0.0
             while blocks:
                 block, begun = blocks.pop(0), time.monotonic()
                 expected = _trials_in([block]) * slowest_trial_seconds
@@ -102,8 +102,12 @@ class BlockLoop:
                     return False
                 pool.begin_block(self._blocks_expected(block, blocks))
                 self._run_block(block, context, pool, bar)
+                # The long first look at a script says little about the time of later blocks.
+                spared_seconds = sum(lesson.spared_seconds for lesson in context.lessons.values()) - all_spared_seconds
+                all_spared_seconds += spared_seconds
+                bar.leave_out_time(spared_seconds)
                 self.blocks_done += 1
-                trial_seconds = (time.monotonic() - begun) / _trials_in([block])
+                trial_seconds = (time.monotonic() - begun - spared_seconds) / _trials_in([block])
                 slowest_trial_seconds = max(slowest_trial_seconds, trial_seconds)
                 if blocks and self.blocks_done <= 2 and (cause := _reason_to_stop_early(plan, self._path)):
                     bar.say(f"The run stops, because its further blocks would give no result either: {cause}")
@@ -211,8 +215,8 @@ def _reason_to_stop_early(plan: Plan, path: Path) -> str | None:
     attempts = folder.counted(folder.read_attempts(path)[0]).values()
     groups = [[trial for trial in attempt.trials if trial.role == "main"] for attempt in attempts]
     for group in groups:
-        if len(measures := sorted({trial.measure for trial in group if trial.fault is None})) > 1:
-            return f"{group[0].cell.workload} was measured by {' and by '.join(measures)}"
+        if cause := mixed_measures([trial for trial in group if trial.fault is None]):
+            return cause
     if any(sum(trial.fault is None for trial in group) > 1 for group in groups):
         return None
     faulty = [trial for group in groups for trial in group if trial.fault]

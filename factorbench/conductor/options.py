@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from factorbench.design import parse, values
+from factorbench.design.model import Horizon
 from factorbench.design.parse import DesignFile
 from factorbench.errors import BadInput, read_option
 
 _OFF = "off"
+_REPLACING = ("blocks", "until", "horizon", "schedule", "protection")
+"""The options that replace the design's key of the same name."""
 _PARSERS: dict[str, Callable[[str], object]] = {
-    **{name: parse.SCALARS[name] for name in ("blocks", "until", "schedule", "protection")},
+    **{name: parse.SCALARS[name] for name in _REPLACING},
     "platform": parse.platform_of,
     "deadline": values.seconds,
     "launcher": lambda text: values.word("launcher", text, ("local", "slurm")),
@@ -29,6 +32,7 @@ class RunOptions:
     blocks: int | None = None
     until: float | str | None = None
     """A share, or `off`."""
+    horizon: Horizon | None = None
     schedule: str | None = None
     platform: str | None = None
     smoke: bool = False
@@ -61,7 +65,7 @@ class RunOptions:
 
     def applied_to(self, file: DesignFile) -> DesignFile:
         """Return the design with the keys that these options replace, and with their writable paths added."""
-        given = {"blocks": self.blocks, "until": self.until, "schedule": self.schedule, "protection": self.protection}
+        given = {key: getattr(self, key) for key in _REPLACING}
         changes = {key: None if value == _OFF else value for key, value in given.items() if value is not None}
         forms = {
             name: form.model_copy(update=changes | {"writable": tuple(sorted({*form.writable, *self.writable}))})

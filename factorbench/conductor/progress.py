@@ -130,6 +130,10 @@ class Bar:
     def leave_out(self, trials: int) -> None:
         self._total -= trials
 
+    def leave_out_time(self, seconds: float) -> None:
+        """Take no account of time that later trials will not need."""
+        self._begun += seconds
+
     def advance(self, trials: list[Trial]) -> None:
         self._done += len(trials)
         self._advanced = time.monotonic()

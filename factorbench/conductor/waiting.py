@@ -35,6 +35,10 @@ def shown_by(show: Callable[[str], None]) -> contextlib.AbstractContextManager[N
     return _set(_show, show)
 
 
+def seconds_left() -> float:
+    return _deadline.get() - time.monotonic()
+
+
 def is_past_deadline() -> bool:
     return time.monotonic() > _deadline.get()
 

@@ -9,7 +9,7 @@ from factorbench.design.factors import revision
 from factorbench.design.model import escaped, folded, placeholders_in
 from factorbench.errors import BadInput
 
-_GPU_TIMING = {"seconds": 3, "turn_seconds": 0.5, "lead_in_seconds": 0.25, "warm_up_seconds": 1}
+_GPU_TIMING = {"seconds": 4, "turn_seconds": 0.75, "lead_in_seconds": 0.25, "warm_up_seconds": 1}
 _CPU_TIMING = {"seconds": 3}
 _REPLACES_PYTHONPATH = re.compile(r"(?<![\w$])PYTHONPATH=(?!\S*\$\{?PYTHONPATH)(\S*)")
 

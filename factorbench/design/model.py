@@ -66,7 +66,7 @@ class Command(_Frozen):
     measure: Literal["auto", "steps", "wall", "mllog", "pattern"] = "auto"
     """What is timed. `auto` means step time if the program calls `factorbench.steps`, and otherwise wall time.
 
-    `steps` means the time of an optimizer step if the program takes any in torch, and otherwise wall time.
+    `steps` means the time for the same training if the program trains in torch, and otherwise wall time.
     """
     pattern: str | None = None
     higher_is_better: bool = False
@@ -209,6 +209,21 @@ DEFAULT_TIMING = {
 }
 
 
+class Horizon(_Frozen):
+    """How much of an unchanged script's training its first launch is followed for."""
+
+    amount: float
+    unit: Literal["seconds", "steps", "epochs"]
+
+    @property
+    def seconds(self) -> float:
+        """The time for each arm. The default stands in where a script has no loader whose epochs can be counted."""
+        return self.amount if self.unit == "seconds" else DEFAULT_HORIZON.amount
+
+
+DEFAULT_HORIZON = Horizon(amount=60, unit="seconds")
+
+
 class Design(_Frozen):
     name: str
     platform: Literal["cpu", "cuda"]
@@ -233,6 +248,7 @@ class Design(_Frozen):
     timeout_seconds: float = 900
     until: float | None = None
     """The half-width, as a share, at which a workload's main effects are narrow enough for it to stop."""
+    horizon: Horizon | None = None
     resolution: int | None = None
     """The resolution of the fraction that runs, or None if every combination of levels does."""
     exclude: tuple[dict[str, tuple[str, ...]], ...] = ()

@@ -1,5 +1,6 @@
 """Parses a design's YAML into one `Design` for each platform. Every error names its line."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -11,7 +12,16 @@ from typing import Any
 from factorbench import files
 from factorbench.design import combinations, factors, parse_rules, parse_workloads, source, values
 from factorbench.design.factors import emulation
-from factorbench.design.model import AUTO_BATCH, DEFAULT_TIMING, EMPTY_LEVEL, MAX_TRIALS, Design, Timing, Workload
+from factorbench.design.model import (
+    AUTO_BATCH,
+    DEFAULT_TIMING,
+    EMPTY_LEVEL,
+    MAX_TRIALS,
+    Design,
+    Horizon,
+    Timing,
+    Workload,
+)
 from factorbench.design.source import Node
 from factorbench.errors import BadInput, unknown
 from factorbench.links.curve import Link
@@ -33,6 +43,18 @@ def writable_path(text: str, folder: Path = Path()) -> str:
     return os.path.realpath(folder / os.path.expanduser(text)).rstrip("/") + "/" * text.endswith("/") or "/"
 
 
+def horizon_of(text: str) -> Horizon:
+    if counted := re.fullmatch(r"([\d_,]*\.?\d+)\s*(step|epoch)s?", text.strip().casefold()):
+        amount = float(re.sub(r"_|,(?=\d{3}(?!\d))", "", counted[1]).replace(",", "."))
+        if amount > 0:
+            return Horizon(amount=amount, unit="steps" if counted[2] == "step" else "epochs")
+    # A bare number could be any of the three.
+    elif not re.fullmatch(r"[\d.\s]*", text):
+        with contextlib.suppress(ValueError):
+            return Horizon(amount=values.seconds(text), unit="seconds")
+    raise ValueError(f"expected a time, steps or epochs, such as 3m, 500steps or 2epochs, not {text!r}")
+
+
 SCALARS: dict[str, Callable[[str], object]] = {
     "name": values.folder_name,
     "question": str,
@@ -47,6 +69,7 @@ SCALARS: dict[str, Callable[[str], object]] = {
     "threads": lambda text: values.whole(text, maximum=4096),
     "timeout": values.seconds,
     "until": values.until,
+    "horizon": horizon_of,
     "resolution": values.resolution,
     "protection": lambda text: values.word("protection", text, _PROTECTIONS, {"off": "none"}),
 }

@@ -61,7 +61,7 @@ def traced_shares(trial: Trial) -> tuple[float, float]:
 
     A profiler slows the host and not the kernels, so the kernels' time is divided by that of as many timed steps.
     """
-    timed_seconds = trial.traces[0].steps * trial.seconds / trial.steps
+    timed_seconds = trial.traces[0].steps * trial.usual_step_seconds
     busy_share = min(1.0, max(seconds for trace in trial.traces for seconds in trace.compute_seconds) / timed_seconds)
     collectives = [one_gpu for trace in trial.traces for one_gpu in trace.collective_seconds]
     # A pipeline's stages wait for each other by design, and their sends and receives do not pair up in order.

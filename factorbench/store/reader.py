@@ -15,7 +15,8 @@ import pandas as pd
 from factorbench.design.factors.accumulate import batches_in_a_step
 from factorbench.design.model import Design
 from factorbench.errors import DamagedRun
-from factorbench.store import folder, limited_by
+from factorbench.store import counts, folder, limited_by
+from factorbench.store.readings import Count
 from factorbench.store.records import TABLES, RunRecord, Trial
 
 _COPIED = (
@@ -143,8 +144,10 @@ class Run:
     def trials(self) -> pd.DataFrame:
         design, trials = self.design, stored_trials(self)
         counted = folder.counted(self._attempts)
+        chosen = counts_of(self)
         rows = [
             _row(trial, superseded=counted.get(attempt.key) is not attempt, planned=trial.block <= design.blocks)
+            | _of_training(trial, chosen.get(trial.cell.definition.label))
             for attempt in self._attempts
             for trial in attempt.trials
         ]
@@ -210,6 +213,19 @@ def attempts_of(run: Run) -> list[folder.Attempt]:
 
 def stored_trials(run: Run) -> list[Trial]:
     return [trial for attempt in run._attempts for trial in attempt.trials]
+
+
+def counts_of(run: Run) -> dict[str, list[Count]]:
+    """Return for each unchanged script the count that compares its arms, and then any that may be as right."""
+    sound = [trial for trial in stored_trials(run) if trial.fault is None]
+    by_workload = {
+        label: [trial for trial in sound if trial.cell.definition.label == label] for label in run.design.commands
+    }
+    return {
+        label: counts.of_trials(trials)
+        for label, trials in by_workload.items()
+        if trials and all(trial.training for trial in trials)
+    }
 
 
 def damage_of(run: Run) -> list[str]:
@@ -296,6 +312,22 @@ def _row(trial: Trial, superseded: bool, planned: bool) -> dict[str, object]:
         "gradient_bytes": trial.ranks[0].gradient_bytes or None if trial.ranks else None,
         "evidence": worst({evidence.status for evidence in trial.evidence.values()}),
         **{f"evidence.{name}": evidence.status for name, evidence in trial.evidence.items()},
+    }
+
+
+def _of_training(trial: Trial, chosen: list[Count] | None) -> dict[str, object]:
+    """Return an unchanged script's totals over the steps that are compared, in place of those over all of its turns."""
+    if not (chosen and trial.training and (units := trial.training.counts.get(chosen[0]))):
+        return {}
+    seconds, steps = trial.training.seconds, int(trial.training.counts["steps"])
+    return {
+        "unit": counts.MEANINGS[chosen[0]].unit,
+        "seconds": seconds,
+        "units": units,
+        "steps": steps,
+        "seconds_per_unit": seconds / units,
+        "step_seconds": seconds / steps,
+        "input_wait_seconds": trial.input_wait_seconds and trial.input_wait_seconds * seconds / trial.seconds,
     }
 
 

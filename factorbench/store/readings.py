@@ -8,6 +8,20 @@ from typing import Any, Literal
 
 OPTIMIZER_STEPS = "optimizer steps"
 """The unit of work of a script whose steps the hook finds."""
+Count = Literal[
+    "steps",
+    "backward_passes",
+    "other_updates",
+    "loaded_examples",
+    "model_examples",
+    "matrix_rows",
+    "tokens",
+    "environment_steps",
+    "epochs",
+    "epoch_starts",
+    "skipped_steps",
+]
+"""What is counted in each step of such a script. `counts.py` explains those that can measure its progress."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +36,9 @@ class Script:
     """The number of backward passes in a step."""
     tunes_convolutions: bool
     batch: str | None = None
-    """A text that is the same for two scripts that begin with the same batch."""
+    """A text that is the same for two scripts that have the same batch in the profiled step."""
+    matrix_rows: int | None = None
+    """The rows of the input of the step's first matmul or convolution."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +133,7 @@ class Program:
     """What a user's command turned out to run. Of several Python processes, this is the one that trained."""
 
     reached: Literal["nothing", "python", "torch", "unsupported", "step"] = "nothing"
-    """How far the hook got: into a Python process, to an import of torch, or to an optimizer step."""
+    """How far the hook got: into a Python process, to an import of torch, or to a step."""
     unsupported: str | None = None
     """The versions of Python and torch, if they are too old for the hook."""
     commit: str | None = None

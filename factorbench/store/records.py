@@ -3,6 +3,7 @@
 `tests/store/stored_fields.txt` lists every field that is stored, so that none is added, dropped or changed by accident.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +14,7 @@ from factorbench.design.model import Design
 from factorbench.design.plan import Role, Skipped
 from factorbench.hardware.topology import Gpu
 from factorbench.links.curve import Link
-from factorbench.store.readings import Buckets, Communication, Evidence, GpusTraced, Observed, Program, Work
+from factorbench.store.readings import Buckets, Communication, Count, Evidence, GpusTraced, Observed, Program, Work
 
 FORMAT = 2
 RUN_FILE, DESIGN_FILE, GROUPS, TRIALS_FILE = "run.json", "design.yaml", "groups", "trials.json"
@@ -164,6 +165,34 @@ class LossWindow(BaseModel):
     error: float = 0
 
 
+class Training(BaseModel):
+    """The part of an unchanged script's training by which it is compared. Its first step has the number 1."""
+
+    is_look: bool
+    """Whether this launch was followed for the whole horizon. Others stop after the steps that it showed to suffice."""
+    ended: bool
+    """Whether the command ended by itself, and all of its timed steps count."""
+    steps_seen: int
+    """The steps up to the progress that every arm reached."""
+    untimed_steps: int
+    """The first steps, which count as set-up. The trial's rows of steps begin after them."""
+    epoch_steps: float | None = None
+    first_step: int
+    last_step: int
+    cycle_steps: float | None = None
+    seconds: float
+    last_seconds: float = 0
+    """The part of `seconds` that came after the last step, such as the last validation."""
+    once_seconds: float = 0
+    """What the timed steps before `first_step` took beyond the later pace, and the rest of the time to the exit."""
+    usual_step_seconds: float
+    otherwise_ratio: float = 1
+    """The factor by which the time would change if something that was seen only once has been misjudged."""
+    counts: dict[Count, float]
+    unclear_counts: list[Count] = []
+    peak_memory_bytes: int | None = None
+
+
 class PrivateFiles(BaseModel):
     """What happened in a launch's private view of the files. Paths are relative to its working folder, or to `~`."""
 
@@ -247,15 +276,23 @@ class Trial(BaseModel):
     counters: dict[str, float] = {}
     """Further totals over the timed turns and the ranks, such as those of an emulated link's stand-in."""
     left_out_steps: int = 0
-    """The number of a script's steps that held a validation or a checkpoint, and so are not among `steps`."""
+    """In a run folder of format 1, the steps that held a validation or a checkpoint, and so are not among `steps`."""
     left_out_seconds: float = 0
     loss_windows: tuple[LossWindow, ...] = ()
+    diverged_at_step: int | None = None
+    """The step from which on the loss was never finite."""
+    training: Training | None = None
+    """What is compared, if not the totals of all timed turns."""
     program: Program | None = None
     files: PrivateFiles | None = None
     ranks: tuple[Observed, ...] = ()
     evidence: dict[str, Evidence] = {}
     evidence_rules: int = 1
     """The version of the rules that judged `evidence`. Deriving it again uses the same rules."""
+
+    @property
+    def usual_step_seconds(self) -> float:
+        return self.training.usual_step_seconds if self.training else self.seconds / self.steps
 
     @property
     def graph_launches_per_step(self) -> float | None:
@@ -273,6 +310,17 @@ class Trial(BaseModel):
             if evidence.status == "contradicted"
         ]
         return f"contradicted: {'; '.join(against)}" if against else None
+
+
+def mixed_measures(trials: Sequence[Trial]) -> str | None:
+    """Say which of one workload's arms were measured by what, if that is not the same for all."""
+    examples = {trial.measure: trial.cell.levels for trial in sorted(trials, key=lambda trial: trial.measure)}
+    if len(examples) < 2:
+        return None
+    varied = [name for name in trials[0].cell.levels if len({levels.get(name) for levels in examples.values()}) > 1]
+    arms = (", ".join(f"{name}={levels.get(name)}" for name in varied) for levels in examples.values())
+    places = f", at {' and at '.join(f'`{arm}`' for arm in arms)} respectively" if varied else ""
+    return f"{trials[0].cell.workload} was measured by {' and by '.join(examples)}{places}"
 
 
 @dataclass(frozen=True)

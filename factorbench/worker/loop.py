@@ -36,6 +36,10 @@ Steps = Generator[None, None, T]
 _MIN_STEPS, _GAIN_SHARE = 3, 0.05
 
 
+class ProgramEnds(Exception):
+    """It is thrown into the loop when the program exits in place of taking the next step."""
+
+
 class Adapter:
     """What the loop needs to know of a program. The defaults are those of a program that can only be timed."""
 
@@ -107,6 +111,8 @@ class Clock:
         program.begin_timing()
         lead_in_seconds = 0 if turn.follows else lead_in.seconds + self._lap()
         done = yield from self._time(turn.steps, turn)
+        if done.exit_seconds is not None:
+            return dataclasses.replace(done, at_work=at_work)
         if done.input_wait_seconds is not None and self._waits.fell(turn, done.input_wait_seconds, done.seconds):
             at_work = at_work or "its next batches became ready"
         if turn.to_target and program.may_read_ahead:
@@ -117,20 +123,31 @@ class Clock:
         if turn.watch_pause and program.may_read_ahead:
             self.background.begin_pause(done.seconds)
         return dataclasses.replace(
-            done, lead_in_seconds=lead_in_seconds, lead_in_losses=lead_in.losses, at_work=at_work, cores=[core]
+            done,
+            lead_in_seconds=lead_in_seconds,
+            lead_in_losses=done.lead_in_losses + lead_in.losses,
+            at_work=at_work,
+            cores=[core],
         )
 
     def _time(self, steps: int, turn: Turn) -> Steps[TurnDone]:
-        program, laps = self._program, []
+        program, laps, exit_seconds = self._program, [], None
         program.mark()
-        for number in range(1, steps + 1):
-            yield
-            program.mark()
-            if number == steps:
-                program.synchronize()
-            laps.append(self._lap())
+        try:
+            for number in range(1, steps + 1):
+                yield
+                program.mark()
+                if number == steps:
+                    program.synchronize()
+                laps.append(self._lap())
+        except ProgramEnds:
+            exit_seconds = self._lap()
+            program.synchronize()
         done = program.tally(turn)
-        return dataclasses.replace(done, seconds=sum(laps), step_seconds=done.step_seconds or laps)
+        step_seconds = done.step_seconds or laps
+        # At an exit, the host's clock has missed the work that was still queued after the last step.
+        seconds = sum(laps if exit_seconds is None else step_seconds)
+        return dataclasses.replace(done, seconds=seconds, step_seconds=step_seconds, exit_seconds=exit_seconds)
 
     def pause(self) -> None:
         """Stop between two epochs. The time up to now, with the work that is still queued, counts in the next step."""
@@ -168,10 +185,12 @@ class _InputWaits:
 
 
 def serve(channel: Channel, program: Adapter, clock: Clock) -> Steps[None]:
-    """Answer the conductor's requests, up to `Finish`."""
+    """Answer the conductor's requests, up to `Finish` or the program's exit."""
     channel.send(Ready(time.time(), program.unit, program.may_read_ahead, program.may_end, program.can_trace))
     while not isinstance(request := channel.receive(), Finish):
-        channel.send((yield from _answer(request, program, clock)))
+        channel.send(answer := (yield from _answer(request, program, clock)))
+        if isinstance(answer, TurnDone) and answer.exit_seconds is not None:
+            return
     observed = yield from _answer(request, program, clock)
     program.before_last_answer()
     channel.send(observed)

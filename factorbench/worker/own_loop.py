@@ -39,7 +39,7 @@ class OwnLoop(loop.Adapter):
         channel = Channel(socket.socket(socket.AF_UNIX))
         # Without the variable, neither a child process nor a second way of finding steps connects too.
         channel.connection.connect(os.environ.pop(CONTROL_VARIABLE))
-        channel.send(Hello(rank, self.ranks))
+        channel.send(Hello(rank, self.ranks, is_hook=self.unit is not None))
         self.clock = loop.Clock(self, Background(channel, has_peers=self.ranks > 1), rank)
         self._requests = loop.serve(channel, self, self.clock)
         self._lock = threading.Lock()
@@ -54,6 +54,14 @@ class OwnLoop(loop.Adapter):
             raise SystemExit(CUT_SHORT_STATUS) from None
         except (EOFError, ConnectionError):
             raise SystemExit("factorbench has stopped") from None
+
+    def leave(self) -> None:
+        """Report the turn in which the program exits."""
+        # The lock is held if a daemon thread waits for its turn.
+        if self._lock.acquire(blocking=False):
+            with contextlib.suppress(StopIteration, loop.ProgramEnds, OSError):
+                self._requests.throw(loop.ProgramEnds())
+            self._lock.release()
 
     def before_last_answer(self) -> None:
         # The output may be evidence, and a program that is slow to exit is killed.

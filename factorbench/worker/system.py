@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import glob
 import os
+import resource
 import signal
 import socket
 import stat
@@ -116,6 +117,11 @@ def written_bytes(task: str) -> int:
             return sum(int(line.split()[1]) for line in counts if line.startswith("wchar"))
     except OSError:
         return 0
+
+
+def peak_memory_bytes() -> int:
+    """Return the largest resident size that this process has had."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def torchs_gpu_uuids() -> list[str]:

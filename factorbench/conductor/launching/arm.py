@@ -7,7 +7,7 @@ import selectors
 import socket
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -50,6 +50,8 @@ class Arm:
 
     is_idle_until_asked = True
     """Whether it is sure to do nothing that is timed or tuned before its first turn."""
+    between_stages_seconds = exit_seconds = 0.0
+    """The time from the end of each stage to the next one's first step, and from the last step of each to its exit."""
 
     def __init__(self, cell: Cell, seed: int, logs: Path, timeout_seconds: float) -> None:
         self._cell, self._seed, self._logs, self._timeout_seconds = cell, seed, logs.absolute(), timeout_seconds
@@ -200,10 +202,20 @@ class Arm:
                 log.write_bytes(log.read_bytes().replace(os.fsencode(report.root), b""))
 
     def send(self, message: Request) -> None:
-        for channel in self._channels.values():
+        self._send_to(self._channels, message)
+
+    def _send_to(self, ranks: Iterable[int], message: Request) -> None:
+        for rank in ranks:
             # If a rank is gone, that is noticed when its answer is read.
             with contextlib.suppress(OSError):
-                channel.send(message)
+                self._channels[rank].send(message)
+
+    def _asked(self) -> list[int]:
+        """Return the ranks from which an answer to the earliest open request is due."""
+        return list(range(self.ranks))
+
+    def _rank_of(self, hello: Hello) -> int:
+        return hello.rank
 
     def _gather(
         self, kind: type[M], doing: str, meanwhile: Callable[[], None] = lambda: None, expected_seconds: float = 0
@@ -214,7 +226,7 @@ class Arm:
             expected_seconds = goal.cap_seconds
         deadline = time.monotonic() + expected_seconds + self._timeout_seconds
         since = last_checked = time.monotonic()
-        while silent := [rank for rank in range(self.ranks) if not answers[rank]]:
+        while silent := [rank for rank in self._asked() if not answers[rank]]:
             self._keep_waiting(doing, since)
             if time.monotonic() > deadline:
                 cause = f"timed out after {self._timeout_seconds:g} s while {doing}; the design's `timeout` sets this"
@@ -233,7 +245,7 @@ class Arm:
                 raise self._diagnose(arrived)
             if not arrived:
                 meanwhile()
-        return [cast(M, answers[rank].popleft()) for rank in range(self.ranks)]
+        return [cast(M, answers[rank].popleft()) for rank in self._asked()]
 
     def _receive(self, timeout_seconds: float) -> Iterator[tuple[int, Message | None]]:
         """Yield each message that has arrived, with its rank. None means that the rank closed its connection."""
@@ -252,7 +264,7 @@ class Arm:
                 continue
             for message in messages:
                 if isinstance(message, Hello):
-                    rank, self._channels[message.rank] = message.rank, key.data
+                    self._channels[rank := self._rank_of(message)] = key.data
                 yield rank, message
 
     def _diagnose(self, arrived: Arrived) -> Exception:

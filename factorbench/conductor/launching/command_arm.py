@@ -95,8 +95,8 @@ class CommandArm(Arm):
         """Wait until every rank is ready for its turns. Raise `Ended` if the command exits before that."""
         since = last_called = time.monotonic()
         deadline, ready = since + self._timeout_seconds, dict[int, Ready]()
-        doing = "still running" + (" and had taken no optimizer step" if self._cell.definition.is_hooked else "")
-        while not ready or len(ready) < self.ranks:
+        doing = "still running" + (" and had taken no training step" if self._cell.definition.is_hooked else "")
+        while not (all_ready := self._all_ready(ready)):
             self._keep_waiting(doing, since)
             if None not in self._statuses() or self._failures():
                 raise self._diagnose([])
@@ -111,14 +111,17 @@ class CommandArm(Arm):
                     self.ranks = message.ranks or 1
                 elif isinstance(message, Ready):
                     if rank in ready:
-                        both = "step an optimizer" if message.unit else "call factorbench.steps"
-                        raise ArmFailed(f"two processes {both} as rank {rank}; set RANK and WORLD_SIZE")
+                        raise ArmFailed(f"two processes call factorbench.steps as rank {rank}; set RANK and WORLD_SIZE")
                     ready[rank] = message
             if (now := time.monotonic()) >= last_called + WAKE_SECONDS:
                 last_called = now
                 meanwhile()
-        self.ready = list(ready.values())
+        self.ready = all_ready
         return max(rank.at for rank in self.ready) - self._started
+
+    def _all_ready(self, ready: dict[int, Ready]) -> list[Ready]:
+        """Return what each rank can do once all have said so, and until then nothing."""
+        return list(ready.values()) if len(ready) >= self.ranks else []
 
     def _wait_until_finished(self) -> None:
         """Wait for the ranks alone to exit. They have stopped the shells above them, which therefore never do."""
@@ -155,8 +158,7 @@ class CommandArm(Arm):
             return failed
         endings = [ending for slot in self.slots if (ending := slot.ending())]
         if len(endings) < len(self.slots):
-            left = "stopped training" if any(rank.unit for rank in self.ready) else "left factorbench.steps"
-            return ArmFailed(f"the command {left}, and has not exited")
+            return ArmFailed("the command left factorbench.steps, and has not exited")
         seconds = max(ending.seconds for ending in endings)
         return Ended(
             tuple(Observed(self.ranks, cores=ending.cores, host=ending.host) for ending in endings),

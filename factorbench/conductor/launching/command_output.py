@@ -20,6 +20,7 @@ from factorbench.store.readings import Program
 LIMIT_BYTES = 32 << 20
 """The maximum size of a command's log. A longer output is truncated in the middle."""
 LOST_EVENTS_NOTICE = "[factorbench could not keep all of the MLLOG run events from the part that it dropped]"
+_INSIDE_A_PACKAGE = re.compile(r"/(site|dist)-packages/[^/]+/.|/_vendor/?$")
 _STAGES = ("python", "torch", "unsupported", "step")
 """The events that show how far a process got, with the furthest last."""
 
@@ -110,7 +111,9 @@ def program(events_file: Path, folder: str) -> Program:
 def _packages(search_path: list[str]) -> dict[str, str]:
     """Return each package's version. Of two copies, the one that comes first on the path counts."""
     versions: dict[str, str] = {}
-    for distribution in metadata.distributions(path=[entry for entry in search_path if os.path.isabs(entry)]):
+    # Setuptools, for one, puts the packages that it bundles on the path once it is imported.
+    folders = [entry for entry in search_path if os.path.isabs(entry) and not _INSIDE_A_PACKAGE.search(entry)]
+    for distribution in metadata.distributions(path=folders):
         # Parsing each package's whole description would take a second in a large environment.
         header = (distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "").partition("\n\n")[0]
         fields = dict(re.findall(r"^(Name|Version): *(\S+)", header, re.MULTILINE))

@@ -15,13 +15,14 @@ from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
 from factorbench.conductor.launching.worktrees import Worktrees
 from factorbench.conductor.measuring import pacing, quality, secrets, stretch
+from factorbench.conductor.measuring.following import Follower, Lesson
 from factorbench.conductor.measuring.private_files import FileRules, MustStartAgain
 from factorbench.conductor.measuring.trial import LiveTrial
 from factorbench.conductor.preparing import own_files
 from factorbench.design.factors.base import EVIDENCE_RULES, Cell
 from factorbench.design.plan import Entry, Group, Plan
 from factorbench.hardware import usage
-from factorbench.protocol import Rested
+from factorbench.protocol import Rested, Turn, TurnDone
 from factorbench.store import folder
 from factorbench.store.records import GroupMeasurements, Software, SoloCause, Trial
 from factorbench.store.redaction import Redactor
@@ -63,6 +64,8 @@ class Context:
     start_apart: set[str] = field(default_factory=set)
     never_quiet: list[Cell] = field(default_factory=list)
     """The cells with a thread or process that never goes idle, so that it is pointless to wait for that again."""
+    lessons: dict[str, Lesson] = field(default_factory=dict)
+    """For each group of unchanged scripts, what its first launches showed."""
 
 
 def measure(group: Group, attempt: int, into: Path, context: Context, pool: NodePool) -> GroupMeasurements:
@@ -101,10 +104,14 @@ def _measure(group: Group, attempt: int, into: Path, context: Context, pool: Nod
             logs = into / str(number)
             trials.append(LiveTrial(record, logs, timeout_seconds, measured, cache, worktree, context.files))
             stack.callback(trials[-1].arm.stop)
+        share = len(trials) / len(context.plan.entries)
+        follower = Follower(context.plan.design, trials, schedule == "turns", context.lessons.get(group.name), share)
         try:
             for together in [trials] if schedule == "turns" else [[trial] for trial in trials]:
                 place = "" if together is trials else f"trial {trials.index(together[0]) + 1} of {len(trials)}, "
-                _LiveArms(together, context, pool, random.Random(f"{group.seed} {group.name}"), place).run()
+                _LiveArms(together, context, pool, follower, random.Random(f"{group.seed} {group.name}"), place).run()
+            if lesson := follower.conclude():
+                context.lessons[group.name] = lesson
         except _ArmsDoNotFit as error:
             context.crowded[group.name] = f"its {len(trials)} arms did not fit in memory together: {error}"
             for record in measured.trials:
@@ -124,10 +131,16 @@ class _LiveArms:
     """A set of arms that are alive together. One works at a time, and none is timed while another starts or exits."""
 
     def __init__(
-        self, trials: Sequence[LiveTrial], context: Context, pool: NodePool, shuffler: random.Random, place: str
+        self,
+        trials: Sequence[LiveTrial],
+        context: Context,
+        pool: NodePool,
+        follower: Follower,
+        shuffler: random.Random,
+        place: str,
     ) -> None:
         self._trials, self._context, self._pool, self._shuffler = trials, context, pool, shuffler
-        self._timing, self._place = context.plan.design.timing, place
+        self._timing, self._follower, self._place = context.plan.design.timing, follower, place
 
     def _show(self, activity: str) -> None:
         self._context.on_activity(self._place + activity)
@@ -141,11 +154,13 @@ class _LiveArms:
                     quality.train(trial, goal, trial.logs)
         else:
             self._warm_up()
-            if len(self._trials) == 1 and self._live():
-                with self._guard(self._trials[0]):
-                    self._time_alone(self._trials[0])
-            elif self._live():
-                self._take_turns()
+            self._follow()
+            if own_loops := [trial for trial in self._live() if not trial.is_followed]:
+                if len(self._trials) > 1:
+                    self._take_turns(own_loops)
+                else:
+                    with self._guard(own_loops[0]):
+                        self._time_alone(own_loops[0])
         for trial in self._live() if self._context.plan.design.profile else ():
             with self._guard(trial):
                 trial.profile()
@@ -178,7 +193,10 @@ class _LiveArms:
                 self._start([trial])
             if trial in self._live():
                 with self._guard(trial):
-                    trial.warm_up(self._timing)
+                    if trial.is_followed:
+                        self._follower.begin(trial)
+                    else:
+                        trial.warm_up(self._timing)
                     if len(self._trials) > 1 and (at_work := _pause(trial).at_work):
                         raise self._run_solo("reads_ahead", f"{_WORKED_IN_A_PAUSE} {at_work}")
             largest_arm_bytes = max(largest_arm_bytes, available - usage.available_bytes())
@@ -213,9 +231,33 @@ class _LiveArms:
             return f"`{varied['command']}`"
         return " at ".join(filter(None, [cell.workload, ", ".join(map("=".join, varied.items()))]))
 
-    def _take_turns(self) -> None:
-        """Run the timed rounds. Every pause is watched, so an arm is caught even if it starts to read ahead late."""
-        live = self._live()
+    def _follow(self) -> None:
+        """Let unchanged scripts train as far as the follower asks."""
+        is_alone, cores = len(self._trials) == 1, list[int | None]()
+        while chosen := self._follower.next_turn([trial for trial in self._live() if trial.is_followed]):
+            trial, turn = chosen
+            self._show(self._follower.describe())
+            with self._guard(trial):
+                if is_alone:
+                    # The next turn is sent before this one ends, so that a loader gains nothing in between.
+                    trial.send(dataclasses.replace(turn, follows=bool(trial.record.steps or trial.turns_sent)))
+                    if trial.turns_sent > 1:
+                        self._follower.add(trial, trial.take_sent())
+                else:
+                    self._follower.add(trial, done := self._watched_turn(trial, turn, cores))
+                    cores = done.cores
+        for trial in [trial for trial in self._live() if trial.turns_sent]:
+            with self._guard(trial):
+                self._follower.add(trial, trial.take_sent())
+
+    def _watched_turn(self, trial: LiveTrial, turn: Turn, cores: list[int | None]) -> TurnDone:
+        """Every pause is watched, so an arm is caught even if it starts to read ahead late."""
+        done = trial.take(dataclasses.replace(turn, watch_pause=True, cores=cores), len(self._live())).done
+        if done.at_work:
+            raise self._run_solo("reads_ahead", f"{_WORKED_IN_A_PAUSE} {done.at_work}")
+        return done
+
+    def _take_turns(self, live: Sequence[LiveTrial]) -> None:
         speeds = [trial.step_seconds for trial in live]
         turns = pacing.turns(speeds, self._timing)
         order = list(zip(live, turns, strict=True))
@@ -227,10 +269,7 @@ class _LiveArms:
             for trial, turn in order:
                 if trial in self._live():
                     with self._guard(trial):
-                        taken = trial.take(dataclasses.replace(turn, watch_pause=True, cores=cores), len(self._live()))
-                        cores = taken.done.cores
-                        if taken.done.at_work:
-                            raise self._run_solo("reads_ahead", f"{_WORKED_IN_A_PAUSE} {taken.done.at_work}")
+                        cores = self._watched_turn(trial, turn, cores).cores
 
     def _time_alone(self, trial: LiveTrial) -> None:
         self._show("timing")

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from factorbench.conductor.launching import failure
-from factorbench.conductor.launching.arm import Arm
-from factorbench.conductor.launching.command_arm import CommandArm, Ended
+from factorbench.conductor.launching.command_arm import Ended
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
+from factorbench.conductor.launching.script_arm import arm_for
 from factorbench.conductor.launching.worktrees import Worktree
 from factorbench.conductor.measuring import turns
 from factorbench.conductor.measuring.meter import Meter
@@ -53,12 +53,14 @@ class LiveTrial:
         files: FileRules | None = None,
     ) -> None:
         self.record, self.logs, self._measured = record, logs, measured
-        arm_class = CommandArm if record.cell.definition.command else Arm
-        self.arm = arm_class(record.cell, record.seed, logs, timeout_seconds)
+        self.arm = arm_for(record.cell, record.seed, logs, timeout_seconds)
         self._files, self.arm.worktree, self.arm.compile_cache = files, worktree, compile_cache
-        self._early_evidence: tuple[Observed, ...] = ()
+        self.early_evidence: tuple[Observed, ...] = ()
         self.losses: list[float] = []
         """The loss of every step so far."""
+        self.untimed_steps = 0
+        self.has_ended = False
+        """Whether the program has exited by itself."""
         self._meter = Meter(len(record.cell.gpus), self.arm.slots)
         self._turns = 0
         self._sent: deque[Turn] = deque()
@@ -96,22 +98,28 @@ class LiveTrial:
         self.record.setup_seconds = self.arm.wait_ready(self._meter.sample)
         self.record.unit = self.arm.ready[0].unit or self.record.unit
 
+    @property
+    def is_followed(self) -> bool:
+        """Whether the hook finds its steps, so that a `Follower` decides which of them count."""
+        return self.record.unit == OPTIMIZER_STEPS
+
     def first_steps(self) -> None:
         turn = Turn(FIRST_STEPS, to_target=self.record.cell.definition.goal is not None)
         self.arm.send(turn)
-        self.record.first_steps_seconds = self._result_of(turn)[0].seconds
+        done = self._result_of(turn)
+        self.record.first_steps_seconds, self.step_seconds = done.seconds, done.step_seconds[-1]
+        # The hook finds a script by its first step, and profiles one more.
+        self.untimed_steps = len(done.step_seconds) + 2
         if any(rank.may_end for rank in self.arm.ready):
-            self._early_evidence = self._observe()
+            self.early_evidence = self._observe()
 
     def _observe(self) -> tuple[Observed, ...]:
         return tuple(self.arm.ask(Observe(), Observed, "giving evidence"))
 
-    def _result_of(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> tuple[TurnDone, TurnDone]:
-        """Wait for a turn. Return it whole, and without the steps in which a script validated or saved a checkpoint."""
-        ranks = self.arm.wait_for_turn(turn, meanwhile)
-        whole = turns.combined(ranks)
-        self.losses += whole.lead_in_losses + whole.losses
-        return whole, turns.combined(turns.without_interrupted(ranks))
+    def _result_of(self, turn: Turn, meanwhile: Callable[[], None] = lambda: None) -> TurnDone:
+        done = turns.combined(self.arm.wait_for_turn(turn, meanwhile))
+        self.losses += done.lead_in_losses + done.losses
+        return done
 
     def warm_up(self, timing: Timing) -> None:
         """Take untimed steps for `timing.warm_up_seconds`, and then until the step time has settled."""
@@ -119,10 +127,9 @@ class LiveTrial:
         progress = WarmUp(timing)
         while steps := progress.next_steps():
             self.arm.send(turn := Turn(steps))
-            _, done = self._result_of(turn)
-            if done.step_seconds:
-                # A skipped step leaves out the optimizer, and so is faster than a real one.
-                progress.add(len(done.step_seconds), done.seconds, bool(done.skipped_steps or done.compiled_graphs))
+            done = self._result_of(turn)
+            # A skipped step leaves out the optimizer, and so is faster than a real one.
+            progress.add(steps, done.seconds, bool(done.skipped_steps or done.compiled_graphs))
         self.step_seconds = progress.step_seconds
         self.record.warm_up_seconds, self.record.settled = progress.spent_seconds, progress.settled
 
@@ -141,10 +148,19 @@ class LiveTrial:
         self.keep(taken)
         return taken
 
+    def take_sent(self) -> TurnDone:
+        """Wait for the earliest turn that was sent, and keep it."""
+        self.keep(taken := self.receive())
+        return taken.done
+
     @property
     def turns_sent(self) -> int:
         """The number of turns that have been sent and not yet received."""
         return len(self._sent)
+
+    @property
+    def steps_sent(self) -> int:
+        return sum(turn.steps for turn in self._sent)
 
     def send(self, turn: Turn) -> None:
         """Ask for a turn. The arm starts it as soon as it has finished those that were sent before."""
@@ -156,14 +172,9 @@ class LiveTrial:
 
     def receive(self) -> FinishedTurn:
         turn = self._sent.popleft()
-        whole, done = self._result_of(turn, self._meter.sample)
-        if left_out := len(whole.step_seconds) - len(done.step_seconds):
-            self.record.left_out_steps += left_out
-            self.record.left_out_seconds += whole.seconds - done.seconds
-            if left_out == turn.steps:
-                self.send(turn)
-                return self.receive()
-            turn = dataclasses.replace(turn, steps=turn.steps - left_out)
+        done = self._result_of(turn, self._meter.sample)
+        # A script may end during a turn.
+        turn = dataclasses.replace(turn, steps=len(done.step_seconds) or turn.steps)
         started, self._turn_started = self._turn_started, time.time()
         readings = self._meter.end(
             self.record.trial, self._turns + 1, done.lead_in_seconds if turn.lead_in_steps else 0
@@ -229,7 +240,7 @@ class LiveTrial:
 
     def ended(self, ending: Ended) -> None:
         """Finish the trial of a command that exited by itself, after its one timed run or when its batches ran out."""
-        record = self.record
+        record, self.has_ended = self.record, True
         if record.setup_seconds is None:
             record.measure, record.seconds = ending.measure()
             readings = self._meter.end(record.trial, 1, 0)
@@ -241,10 +252,10 @@ class LiveTrial:
             self._measured.telemetry += readings.rows
         elif not self._turns:
             raise ArmFailed(
-                "it ended during its warm-up, before its first timed turn; let it train for at least a few seconds, "
-                "shorten `timing`, or measure its wall time"
+                "it ended during its warm-up, before its first timed turn; let it train for longer, or measure its "
+                "wall time"
             )
-        self._close(self._early_evidence or ending.ranks)
+        self._close(self.early_evidence or ending.ranks)
 
     def finish(self) -> None:
         record = self.record
@@ -275,7 +286,12 @@ class LiveTrial:
         if fault := self._fault_of_view():
             raise ArmFailed(fault)
         self.record.program = self.arm.program()
-        self.record.loss_windows = turns.loss_windows(self.losses)
+        self.record.diverged_at_step = turns.diverged_at_step(self.losses)
+        # If a script's steps have no loss now and then, those that have one cannot be matched with another arm's.
+        if not self.is_followed or len(self.losses) >= self.record.steps + self.untimed_steps - 2:
+            self.record.loss_windows = turns.loss_windows(self.losses)
+        if self.record.setup_seconds is not None:
+            self.record.setup_seconds += self.arm.between_stages_seconds
         self.record.evidence = evidence.derive(self.record, self.logs)
         self.record.status = "finished"
 

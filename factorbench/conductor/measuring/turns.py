@@ -1,6 +1,7 @@
 """Makes one result of the ranks' results of a turn, and summarizes a trial's losses."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,10 @@ from typing import Any
 
 from factorbench.conductor.measuring.meter import TurnReadings
 from factorbench.protocol import Turn, TurnDone
+from factorbench.store.readings import Count
 from factorbench.store.records import LossWindow
+
+_DIVERGED_STEPS, _PARTS = 3, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ def combined(ranks: Sequence[TurnDone]) -> TurnDone:
         seconds=max(rank.seconds for rank in ranks),
         lead_in_seconds=max(rank.lead_in_seconds for rank in ranks),
         units=sum(rank.units for rank in ranks),
-        step_seconds=list(map(max, zip(*(rank.step_seconds for rank in ranks), strict=True))),
+        step_seconds=_step_seconds(ranks),
         losses=_means(rank.losses for rank in ranks),
         skipped_steps=max(rank.skipped_steps for rank in ranks),
         compiled_graphs=max(rank.compiled_graphs for rank in ranks),
@@ -43,13 +47,32 @@ def combined(ranks: Sequence[TurnDone]) -> TurnDone:
         units_are_steps=all(rank.units_are_steps for rank in ranks),
         counters={name: sum(rank.counters.get(name, 0) for rank in ranks) for name in ranks[0].counters},
         lead_in_losses=_means(rank.lead_in_losses for rank in ranks),
+        counts={name: _counts(ranks, name) for rank in ranks for name in rank.counts},
+        unclear_counts=[name for rank in ranks for name in rank.unclear_counts],
+        peak_memory_bytes=max(rank.peak_memory_bytes or 0 for rank in ranks),
         cores=[core for rank in ranks for core in rank.cores],
     )
 
 
+def _step_seconds(ranks: Sequence[TurnDone]) -> list[float]:
+    if not any(rank.counts for rank in ranks):
+        return list(map(max, itertools.zip_longest(*(rank.step_seconds for rank in ranks), fillvalue=0)))
+    # A script's steps are added up. One rank's checkpoint would count twice, since the others wait for it a step later.
+    steps = max(ranks, key=lambda rank: (len(rank.step_seconds), rank.seconds)).step_seconds
+    scale = max(rank.seconds for rank in ranks) / (sum(steps) or 1)
+    return [seconds * scale for seconds in steps]
+
+
+def _counts(ranks: Sequence[TurnDone], name: Count) -> list[float]:
+    """Return a count for each step. The ranks' examples add up, but they share their epochs and their updates."""
+    columns = (rank.counts.get(name) or [0.0] * len(rank.step_seconds) for rank in ranks)
+    is_shared = name in ("epochs", "epoch_starts", "other_updates", "skipped_steps")
+    return [max(step) if is_shared else sum(step) for step in itertools.zip_longest(*columns, fillvalue=0)]
+
+
 def _means(by_rank: Iterable[list[float]]) -> list[float]:
     """Return each step's mean over the ranks that have a loss. In a pipeline, only the last one has."""
-    return [sum(losses) / len(losses) for losses in zip(*filter(None, by_rank), strict=True)]
+    return [sum(losses) / len(losses) for losses in zip(*filter(None, by_rank), strict=False)]
 
 
 def total(readings: Sequence[Any]) -> Any:
@@ -57,25 +80,10 @@ def total(readings: Sequence[Any]) -> Any:
     return None if None in readings else sum(readings)
 
 
-def without_interrupted(done: Sequence[TurnDone]) -> list[TurnDone]:
-    """Leave out each step that was interrupted on any rank, since the others wait for one that saves a checkpoint."""
-    dropped = {index for share in done for index in share.interrupted_steps}
-    if not dropped:
-        return list(done)
-
-    def kept(values: list[float]) -> list[float]:
-        return [value for index, value in enumerate(values) if index not in dropped]
-
-    return [
-        dataclasses.replace(
-            share,
-            seconds=math.fsum(kept(share.step_seconds)),
-            units=len(kept(share.step_seconds)),
-            step_seconds=kept(share.step_seconds),
-            losses=kept(share.losses),
-        )
-        for share in done
-    ]
+def diverged_at_step(losses: Sequence[float]) -> int | None:
+    """Return the step from which on no loss is finite. A single bad batch, which a loss scaler skips, is not enough."""
+    not_finite = len(list(itertools.takewhile(lambda loss: not math.isfinite(loss), reversed(losses))))
+    return len(losses) - not_finite + 1 if not_finite >= _DIVERGED_STEPS else None
 
 
 def loss_windows(losses: Sequence[float]) -> tuple[LossWindow, ...]:
@@ -85,9 +93,12 @@ def loss_windows(losses: Sequence[float]) -> tuple[LossWindow, ...]:
     for start, end in zip([0, *ends], ends, strict=False):
         if end > len(losses):
             break
-        window = losses[start:end]
-        if all(map(math.isfinite, window)):
-            error = statistics.stdev(window) / math.sqrt(len(window))
+        window = list(filter(math.isfinite, losses[start:end]))
+        if len(window) >= _PARTS:
+            # Neighbouring losses are alike, so the means of a few long parts may show more error than single steps.
+            size = len(window) // _PARTS
+            parts = [statistics.fmean(window[first : first + size]) for first in range(0, _PARTS * size, size)]
+            error = max(statistics.stdev(values) / math.sqrt(len(values)) for values in (window, parts))
             windows.append(LossWindow(step=end, mean=statistics.fmean(window), error=error))
         else:
             windows.append(LossWindow(step=end, mean=None))

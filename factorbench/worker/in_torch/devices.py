@@ -10,6 +10,7 @@ from torch.profiler import DeviceType
 
 from factorbench import timeline
 from factorbench.store.readings import GpusTraced
+from factorbench.worker import system
 from factorbench.worker.loop import Steps
 
 
@@ -63,6 +64,10 @@ class Devices:
         """Return the times between the marks since the last call. The list is empty without a GPU."""
         marks, self._marks = self._marks, []
         return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(marks)]
+
+    def peak_memory_bytes(self) -> int:
+        """Return the most that torch has allocated on one of the GPUs or, without any, that the process has held."""
+        return max(map(torch.cuda.max_memory_allocated, self.gpus)) if self.gpus else system.peak_memory_bytes()
 
     def record(self, steps: int, **options: Any) -> Steps[Recording]:
         """Take some steps under torch's profiler, which is given these options."""

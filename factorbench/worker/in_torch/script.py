@@ -1,35 +1,35 @@
-"""The adapter of an unchanged torch script. It finds where each step ends, and makes the script take turns there."""
+"""The adapter of an unchanged torch script. It makes the script take turns at the end of each step."""
 
 import dataclasses
 import functools
 import inspect
+import multiprocessing.util
 import os
 import sys
 import time
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
 from factorbench.protocol import CONTROL_VARIABLE, Turn, TurnDone
-from factorbench.store.readings import OPTIMIZER_STEPS, GpusTraced, Observed
-from factorbench.worker.in_torch import script_evidence, script_factors
+from factorbench.store.readings import OPTIMIZER_STEPS, Count, GpusTraced, Observed
+from factorbench.worker.in_torch import progress, script_evidence, script_factors
 from factorbench.worker.in_torch.devices import Devices
-from factorbench.worker.in_torch.interruptions import Interruptions
+from factorbench.worker.in_torch.updates import Updates, is_distributed, is_in_backward
 from factorbench.worker.loop import Steps
 from factorbench.worker.own_loop import CUT_SHORT_STATUS, OwnLoop
 
-_STEPS_UNTIL_TAKEOVER = 100
-"""The steps that another optimizer may take while the first takes none, before steps are counted by that other one."""
 _MAX_LOSSES = 4096
-"""The most losses that are kept for one step, since a program may build an optimizer and never step it."""
+"""The most losses that are kept for one step, since a program may stop updating and go on taking gradients."""
+_OF_A_PASS: tuple[Count, ...] = ("backward_passes", "model_examples", "tokens")
 _OPTIMIZER_FILE = inspect.getfile(Optimizer)
 _not_compiled: Any = torch.compiler.disable
 
@@ -40,51 +40,88 @@ class _Step:
 
     losses: list[Tensor] = field(default_factory=list)
     loss_scale: Tensor | float = 1.0
+    counts: progress.Counts = field(default_factory=lambda: defaultdict(float))
     wait_seconds: float = 0.0
-    skipped: bool = False
-    interrupted: bool = False
+    evaluates: bool = False
 
     def loss(self) -> float:
-        return sum(map(float, self.losses)) / (float(self.loss_scale) or float("nan")) if self.losses else float("nan")
+        return sum(map(float, self.losses)) / (float(self.loss_scale) or float("nan"))
+
+
+def _losses(steps: list[_Step]) -> list[float]:
+    return [step.loss() for step in steps] if all(step.losses for step in steps) else []
+
+
+def _tensors(loss: object) -> list[Tensor]:
+    return list(script_evidence.tensors_in(loss))
 
 
 class _Hook(OwnLoop):
-    """A step ends when the first optimizer that the program stepped returns again, or the loss scaler skips it."""
-
     unit = OPTIMIZER_STEPS
 
     def __init__(self, on_first_step: Callable[[], None]) -> None:
         self._on_first_step = on_first_step
-        self.interruptions = Interruptions(lambda: self._devices.cut_recording_short())
         self._is_connected = self._is_off = self._has_finished = False
-        self._first_parameter: Tensor | None = None
-        """The counted optimizer is known by this, so that it may be built anew for each epoch."""
-        self._other_steps: Counter[int] = Counter()
+        self.updates, self._environments = Updates(), progress.Environments()
+        self._loaders, self._inputs = progress.Loaders(), progress.ModelInputs()
         self._devices = Devices([])
-        self._step = _Step()
+        self._step, self._last_step = _Step(), _Step()
         self._steps: list[_Step] = []
+        self._untimed_steps: list[_Step] = []
         self._observed: Observed | None = None
+        self._optimizer: weakref.ref[Optimizer] | None = None
         self._optimizers: dict[str, None] = {}
-        self._first_batch: str | None = None
-        self._has_loader = False
+        self._batch: str | None = None
+        self._has_loader = self._wants_batch = False
         self.optimizer_calls = 0
 
     def after_fork(self) -> None:
         self._is_off = self._is_off or self._is_connected
+        self._inputs.stop()
+
+    def _is_watching(self) -> bool:
+        return not self._is_off and not _is_capturing()
 
     @_not_compiled  # type: ignore[untyped-decorator]
-    def after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+    def before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        self.updates.before_step(optimizer)
+        self._optimizers[type(optimizer).__name__] = None
+
+    @_not_compiled  # type: ignore[untyped-decorator]
+    def after_optimizer(self, optimizer: Optimizer, *_: object, skipped: bool = False) -> None:
         self.optimizer_calls += 1
-        if not _is_inside_another_optimizer():
-            self.end_step(optimizer)
+        if not self._is_watching() or _is_inside_another_optimizer():
+            return
+        kind = self.updates.after_step(optimizer)
+        self._step.counts["other_updates"] += kind == "other"
+        if kind == "step":
+            # An optimizer that the program has dropped must not keep its memory.
+            self._optimizer = weakref.ref(optimizer)
+            self._step.counts["skipped_steps"] = skipped
+            self._end_step(script_evidence.weights_of(optimizer) if not self._is_connected else [])
 
     @_not_compiled  # type: ignore[untyped-decorator]
-    def note_loss(self, loss: object) -> None:
-        is_plain_scalar = isinstance(loss, Tensor) and type(loss) is Tensor and loss.numel() == 1
-        if is_plain_scalar and len(self._step.losses) < _MAX_LOSSES and not self._is_off and not _is_capturing():
-            assert isinstance(loss, Tensor)
+    def before_pass(self, loss: object) -> bool:
+        """Return whether the backward pass that begins is one of the training's, and not part of another."""
+        if not self._is_watching() or is_in_backward():
+            return False
+        passes_ended_steps, are_discarded = self.updates.passes_end_steps, self.updates.before_pass()
+        if self.updates.passes_end_steps and not passes_ended_steps:
+            # The pass before this one was followed by an update that no optimizer showed.
+            self._end_step(_tensors(loss))
+        elif are_discarded:
+            self._step.counts.update(dict.fromkeys(_OF_A_PASS, 0))
+        if type(loss) is Tensor and loss.numel() == 1 and len(self._step.losses) < _MAX_LOSSES:
             # A compiled model's CUDA graph overwrites its outputs in the next step.
             self._step.losses.append(loss.detach().clone())
+        return True
+
+    @_not_compiled  # type: ignore[untyped-decorator]
+    def after_pass(self, loss: object) -> None:
+        for name, count in zip(_OF_A_PASS, (1, *self._inputs.take()), strict=True):
+            self._step.counts[name] += count
+        if self.updates.after_pass(loss):
+            self._end_step(_tensors(loss))
 
     @_not_compiled  # type: ignore[untyped-decorator]
     def note_scaler(self, scaler: Any) -> None:
@@ -92,53 +129,49 @@ class _Hook(OwnLoop):
             self._step.loss_scale = scaler.scale(torch.ones_like(self._step.losses[0], dtype=torch.float32))
 
     @_not_compiled  # type: ignore[untyped-decorator]
-    def note_batch(self, batch: object, wait_seconds: float) -> None:
+    def note_batch(self, batches: object, batch: object, wait_seconds: float) -> None:
         self._has_loader = True
         self._step.wait_seconds += wait_seconds
         if not torch.is_grad_enabled():
-            self.interruptions.note("a loader without gradients")
-        elif self._first_batch is None:
-            self._first_batch = script_evidence.fingerprint(batch)
+            return self.note_evaluation()
+        self._loaders.note(batches, batch)
+        if self._wants_batch:
+            self._wants_batch, self._batch = False, script_evidence.fingerprint(batch)
+        return None
 
-    @_not_compiled  # type: ignore[untyped-decorator]
-    def end_step(self, optimizer: Optimizer, skipped: bool = False) -> None:
+    def note_evaluation(self) -> None:
+        """A validation's events could fill the memory of a profile. What happens in every step is no validation."""
+        self._step.evaluates = True
+        if not self._last_step.evaluates:
+            self._devices.cut_recording_short()
+
+    def _end_step(self, tensors: list[Tensor]) -> None:
+        """`tensors` show the devices on which the program trains."""
         if self._has_finished:
             # The program caught the `SystemExit`, and went on training.
             os._exit(CUT_SHORT_STATUS)
-        if self._is_off or _is_capturing() or not self._is_counted(optimizer):
-            return
-        step, self._step = self._step, _Step()
-        step.skipped, step.interrupted = skipped, self.interruptions.end_step()
-        # An optimizer that the program has dropped must not keep its memory.
-        self._optimizer = weakref.proxy(optimizer)
+        step = self._last_step = self._step
+        self._step = _Step()
+        step.counts |= self._loaders.take()
+        step.counts["environment_steps"] = self._environments.take()
         if self._is_connected:
             self._steps.append(step)
         elif CONTROL_VARIABLE in os.environ:
-            self._connect()
+            self._untimed_steps.append(step)
+            self._connect(tensors)
         else:
             # The program's own call of `factorbench.steps` came first.
             self._is_off = True
-            return
-        self.wait_to_step()
+            return self._inputs.stop()
+        return self.wait_to_step()
 
-    def _is_counted(self, optimizer: Optimizer) -> bool:
-        parameter = next((tensor for group in optimizer.param_groups for tensor in group["params"]), None)
-        self._optimizers[type(optimizer).__name__] = None
-        if self._first_parameter is not None and parameter is not self._first_parameter:
-            self._other_steps[id(parameter)] += 1
-            if self._other_steps[id(parameter)] < _STEPS_UNTIL_TAKEOVER:
-                return False
-            self.interruptions.note(("a change of optimizer", id(parameter)))
-        self._first_parameter = parameter
-        self._other_steps.clear()
-        return True
-
-    def _connect(self) -> None:
-        self._is_connected, self._devices = True, script_evidence.devices_of(self._optimizer)
+    def _connect(self, tensors: list[Tensor]) -> None:
+        self._is_connected, self._devices = True, script_evidence.devices_of(tensors)
         self.can_trace = bool(self._devices.gpus)
         self._on_first_step()
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.connect((torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed else None)
+        self.connect((torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed() else None)
+        # Unlike `atexit`, this also runs when a process of `multiprocessing` ends.
+        multiprocessing.util.Finalize(None, self.leave, exitpriority=100)
 
     def synchronize(self) -> None:
         self._devices.synchronize()
@@ -147,16 +180,25 @@ class _Hook(OwnLoop):
         self._devices.mark()
 
     def tally(self, turn: Turn) -> TurnDone:
-        steps, self._steps = self._steps, []
-        wait_seconds = sum(step.wait_seconds for step in steps if not step.interrupted)
+        steps, untimed_steps = self._steps, self._untimed_steps
+        self._steps, self._untimed_steps = [], []
+        names = {name for step in steps for name, count in step.counts.items() if count}
+        unclear: dict[Count, object] = {
+            "loaded_examples": progress.varies(self._loaders.sizes),
+            "model_examples": progress.varies(self._inputs.row_counts),
+            "tokens": progress.varies(self._inputs.lengths) or self._inputs.is_padded,
+        }
         return TurnDone(
             units=len(steps),
             units_are_steps=True,
             step_seconds=self._devices.take_step_seconds(),
-            losses=[step.loss() for step in steps] if any(step.losses for step in steps) else [],
-            skipped_steps=sum(step.skipped for step in steps),
-            interrupted_steps=[index for index, step in enumerate(steps) if step.interrupted],
-            input_wait_seconds=wait_seconds if self._has_loader else None,
+            losses=_losses(steps),
+            lead_in_losses=_losses(untimed_steps),
+            skipped_steps=int(sum(step.counts["skipped_steps"] for step in steps)),
+            input_wait_seconds=sum(step.wait_seconds for step in steps) if self._has_loader else None,
+            counts={name: [step.counts[name] for step in steps] for name in names},
+            unclear_counts=[name for name, is_unclear in unclear.items() if is_unclear],
+            peak_memory_bytes=self._devices.peak_memory_bytes(),
         )
 
     def trace_gpus(self, steps: int) -> Steps[GpusTraced]:
@@ -164,16 +206,18 @@ class _Hook(OwnLoop):
 
     def record_evidence(self) -> Steps[None]:
         if self._observed is None:
+            self._wants_batch = True
             # Tracing the GPU slows every later step, so the arithmetic is read from the host's side alone.
             recording = yield from self._devices.record(1, record_shapes=True)
-            backward_passes = len(self._steps.pop().losses)
+            self._wants_batch = False
+            self._untimed_steps.append(step := self._steps.pop())
             self._observed = script_evidence.observe(
-                recording.stop(), self._devices, list(self._optimizers), self._first_batch, backward_passes
+                recording.stop(), self._devices, list(self._optimizers), self._batch, len(step.losses)
             )
 
     def observe(self) -> Observed:
         assert self._observed is not None
-        readings = script_factors.read_back(self._optimizer)
+        readings = script_factors.read_back(self._optimizer() if self._optimizer else None)
         return dataclasses.replace(self._observed, replicas=self.ranks, readings=readings)
 
     def before_last_answer(self) -> None:
@@ -214,17 +258,63 @@ def _wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
     return replace
 
 
+def _call_before(owner: object, name: str, notice: Callable[..., object]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def call(*arguments: object, **options: object) -> Any:
+        if not torch.compiler.is_compiling():
+            notice(*arguments, **options)
+        return original(*arguments, **options)
+
+    setattr(owner, name, call)
+
+
+def _watch_grad(hook: _Hook) -> Callable[[], None]:
+    """Count calls of `torch.autograd.grad` as backward passes, and return a function that ends this.
+
+    Beside an optimizer or `backward()`, such gradients are those of a penalty or of an attack on the inputs.
+    """
+    grad = torch.autograd.grad
+
+    @functools.wraps(grad)
+    def watched(outputs: Any, *arguments: Any, **options: Any) -> Any:
+        is_training = not options.get("create_graph") and hook.before_pass(outputs)
+        gradients = grad(outputs, *arguments, **options)
+        if is_training:
+            hook.after_pass(outputs)
+        return gradients
+
+    torch.autograd.grad = watched
+    return _not_compiled(lambda: setattr(torch.autograd, "grad", grad))  # type: ignore[no-any-return]
+
+
 def install(on_first_step: Callable[[], None]) -> None:
     hook = _Hook(on_first_step)
     os.register_at_fork(after_in_child=hook.after_fork)
+    register_optimizer_step_pre_hook(hook.before_optimizer)
     register_optimizer_step_post_hook(hook.after_optimizer)
-    hook.interruptions.install()
     script_factors.apply_to_optimizers()
+    stop_watching_grad = _watch_grad(hook)
+
+    def before_optimizer_is_built(*_: object, **__: object) -> None:
+        hook.updates.note_optimizer()
+        stop_watching_grad()
+
+    def before_train(module: nn.Module, mode: bool = True) -> None:
+        if module.training and not mode:
+            hook.note_evaluation()
+
+    _call_before(Optimizer, "__init__", before_optimizer_is_built)
+    _call_before(nn.Module, "train", before_train)
 
     @_wrap(torch.autograd, "backward")
     def backward(original: Callable[..., None], tensors: object, *arguments: object, **options: object) -> None:
-        hook.note_loss(tensors)
+        stop_watching_grad()
+        is_training = hook.before_pass(tensors)
         original(tensors, *arguments, **options)
+        if is_training:
+            hook.after_pass(tensors)
 
     @_wrap(torch.amp.GradScaler, "step")
     def scaled_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *rest: object, **options: object) -> Any:
@@ -232,12 +322,12 @@ def install(on_first_step: Callable[[], None]) -> None:
         calls = hook.optimizer_calls
         result = original(scaler, optimizer, *rest, **options)
         if hook.optimizer_calls == calls and isinstance(optimizer, Optimizer):
-            hook.end_step(optimizer, skipped=True)
+            hook.after_optimizer(optimizer, skipped=True)
         return result
 
     @_wrap(dataloader._BaseDataLoaderIter, "__next__")
     def next_batch(original: Callable[..., Any], batches: object) -> Any:
         begun = time.perf_counter()
         batch = original(batches)
-        hook.note_batch(batch, time.perf_counter() - begun)
+        hook.note_batch(batches, batch, time.perf_counter() - begun)
         return batch

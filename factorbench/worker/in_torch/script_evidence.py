@@ -24,9 +24,13 @@ from factorbench.worker.in_torch.devices import Devices
 _DTYPES = {"float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16"}
 
 
-def devices_of(optimizer: Optimizer) -> Devices:
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def devices_of(tensors: Sequence[Tensor]) -> Devices:
     """Return the devices on which the program trains. An optimizer may keep its own copies on the CPU."""
-    devices = dict.fromkeys(tensor.device for group in optimizer.param_groups for tensor in group["params"])
+    devices = dict.fromkeys(tensor.device for tensor in tensors)
     if (
         all(device.type == "cpu" for device in devices)
         and torch.cuda.is_initialized()
@@ -38,17 +42,17 @@ def devices_of(optimizer: Optimizer) -> Devices:
 
 def fingerprint(batch: object) -> str | None:
     """Return a short text that is the same for two batches with the same shapes and values."""
-    parts = [f"{tuple(tensor.shape)} {tensor.sum().item():.4g}" for tensor in _tensors(batch)]
+    parts = [f"{tuple(tensor.shape)} {tensor.sum().item():.4g}" for tensor in tensors_in(batch)]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12] if parts else None
 
 
-def _tensors(batch: object) -> Iterator[Tensor]:
+def tensors_in(batch: object) -> Iterator[Tensor]:
     if isinstance(batch, Tensor):
         is_plain = type(batch) is Tensor and batch.layout is torch.strided and not batch.is_nested
         yield from [batch] if is_plain and batch.device.type in ("cpu", "cuda") else []
     elif isinstance(batch, Mapping | list | tuple):
         for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors(part)
+            yield from tensors_in(part)
 
 
 def observe(
@@ -68,6 +72,7 @@ def observe(
     with torch.autocast("cuda", enabled=False) if gpus else contextlib.nullcontext():
         rounded = arithmetic.rounds_to_tf32(gpus[0]) if gpus and "float32" in multiply_adds else {}
     first_shape = next((event.shapes()[PRODUCTS[name]] for name, event in products), None)
+    rows = math.prod(first_shape[:-1]) if first_shape else None
     return Observed(
         threads=torch.get_num_threads(),
         gpu_uuids=devices.uuids,
@@ -79,7 +84,8 @@ def observe(
             optimizers=optimizers,
             seed=str(torch.initial_seed()),
             # Without a DataLoader, the size of the first product's input stands for the batch.
-            batch=batch or (f"{math.prod(first_shape[:-1])} rows" if first_shape else None),
+            batch=batch or (f"{rows} rows" if rows else None),
+            matrix_rows=rows,
             backward_passes=backwards,
             tunes_convolutions=bool(gpus) and torch.backends.cudnn.benchmark,
         ),

@@ -45,5 +45,6 @@ def apply_to_optimizers() -> None:
         Optimizer.__init__ = build_and_change  # type: ignore[method-assign, assignment]
 
 
-def read_back(optimizer: Optimizer) -> dict[str, Any]:
-    return factors.read_back(_factors, next(iter(_distributed.values()), None), optimizer)
+def read_back(optimizer: Optimizer | None) -> dict[str, Any]:
+    model = next(iter(_distributed.values()), None)
+    return {} if optimizer is None else factors.read_back(_factors, model, optimizer)

@@ -92,7 +92,7 @@ class _RevisionFinder:
 
 
 def _hook_into(torch: ModuleType) -> None:
-    """Apply the levels now. Steps are looked for only once there is an optimizer, so that launchers pay nothing."""
+    """Apply the levels now. Steps are looked for only once training may begin, so that launchers pay nothing."""
     if not hasattr(torch, "optim"):
         return  # The program has a module of its own with this name.
     _tell("torch")
@@ -100,21 +100,32 @@ def _hook_into(torch: ModuleType) -> None:
         return
     if sys.version_info[:2] < (3, 10) or tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
         return _tell("unsupported", f"Python {sys.version.split()[0]} and torch {torch.__version__}")
+    _seed(torch.manual_seed)
     _load("script_factors").apply_at_import()
-    optimizer = torch.optim.Optimizer
-    originals = {name: getattr(optimizer, name) for name in ("__init__", "__setstate__")}
+    places = [(torch.optim.Optimizer, "__init__"), (torch.optim.Optimizer, "__setstate__")]
+    places += [(torch.autograd, "backward"), (torch.autograd, "grad")]
+    originals = {place: getattr(*place) for place in places}
 
-    def first_call(name: str) -> Callable[..., None]:
-        def call(*arguments: object, **options: object) -> None:
-            for restored, original in originals.items():
-                setattr(optimizer, restored, original)
-            _load("script").install(lambda: _tell("step"))
-            getattr(optimizer, name)(*arguments, **options)
+    def first_call(owner: object, name: str) -> Callable[..., object]:
+        def call(*arguments: object, **options: object) -> object:
+            # A module that imported this function by its name goes on calling it.
+            if originals:
+                for place, original in originals.items():
+                    setattr(*place, original)
+                originals.clear()
+                _load("script").install(lambda: _tell("step"))
+            return getattr(owner, name)(*arguments, **options)
 
         return call
 
-    for name in originals:
-        setattr(optimizer, name, first_call(name))
+    for owner, name in places:
+        setattr(owner, name, first_call(owner, name))
+
+
+def _seed(seed_with: Callable[[int], object]) -> None:
+    """Seed a generator as soon as it exists, the same in every arm. A seed that the program sets comes later."""
+    rank = os.environ.get("RANK", "")
+    seed_with((int(os.environ.get("FACTORBENCH_SEED", 0)) + (int(rank) if rank.isdecimal() else 0)) % 2**32)
 
 
 def _load(name: str) -> ModuleType:
@@ -182,6 +193,8 @@ def _start() -> None:
     if _CHECKOUT:
         sys.meta_path.insert(0, _RevisionFinder())
     actions: dict[str, Callable[[Any], None]] = {"torch": _hook_into}
+    if "_FACTORBENCH_LEVELS" in os.environ:
+        actions.update(dict.fromkeys(("random", "numpy.random"), lambda module: _seed(getattr(module, "seed", int))))
     if _MIRROR:
         actions["shutil"] = _let_rmtree_into_the_mirror
     if folder := os.environ.get("_FACTORBENCH_TRACKERS"):

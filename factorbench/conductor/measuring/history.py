@@ -1,0 +1,101 @@
+"""Keeps what an unchanged script did in each timed step, and makes the record of its training from that."""
+
+import math
+import statistics
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from factorbench.protocol import TurnDone
+from factorbench.store.counts import Counted
+from factorbench.store.readings import Count, Observed
+from factorbench.store.records import Training
+
+if TYPE_CHECKING:
+    from factorbench.conductor.measuring.cycles import Steps, Window
+
+_MAX_SKIPPED_AT_FIRST = 30
+"""The first steps in which a loss scaler may still be looking for its scale."""
+_RECENT_STEPS = 50
+
+
+class History:
+    def __init__(self, untimed_steps: int, evidence: Observed) -> None:
+        self.untimed_steps, self._evidence = untimed_steps, evidence
+        self.step_seconds: list[float] = []
+        self._counts: defaultdict[Count, list[float]] = defaultdict(list)
+        self.totals: defaultdict[Count, float] = defaultdict(float)
+        self.seconds = 0.0
+        self._unclear: set[Count] = set()
+        self._peak_memory_bytes = 0
+
+    def add(self, done: TurnDone) -> None:
+        before, steps = len(self.step_seconds), len(done.step_seconds)
+        rows = self._evidence.script and self._evidence.script.matrix_rows
+        counts = dict(done.counts)
+        counts["steps"] = [1.0] * steps
+        counts["matrix_rows"] = [passes * (rows or 0) for passes in counts.get("backward_passes", ())]
+        for name in counts.keys() | self._counts.keys():
+            column = self._counts[name]
+            column += [0.0] * (before - len(column)) + (counts.get(name) or [0.0] * steps)
+            self.totals[name] += sum(column[before:])
+        self.step_seconds += done.step_seconds
+        self.seconds += done.seconds
+        self._unclear = set(done.unclear_counts)
+        self._peak_memory_bytes = max(self._peak_memory_bytes, done.peak_memory_bytes or 0)
+
+    @property
+    def recent_step_seconds(self) -> float:
+        return statistics.median(self.step_seconds[-_RECENT_STEPS:])
+
+    def counted(self) -> Counted:
+        totals = {name: total for name, total in self.totals.items() if total}
+        # A loader whose batches are kept after the first epoch says nothing about the rest of the training.
+        if not any(self._counts["loaded_examples"][len(self.step_seconds) * 3 // 4 :]):
+            totals = {name: total for name, total in totals.items() if name not in ("loaded_examples", "epochs")}
+        return Counted(totals, self._unclear, sum(self._evidence.multiply_adds.values()))
+
+    def steps(self, count: Count, warm_up_seconds: float) -> "Steps":
+        import numpy as np
+
+        from factorbench.conductor.measuring.cycles import Steps
+
+        seconds = np.array(self.step_seconds)
+        skipped = np.flatnonzero(self._counts["skipped_steps"][:_MAX_SKIPPED_AT_FIRST])
+        warm_up = max(int(np.searchsorted(seconds.cumsum(), warm_up_seconds, "right")), *(skipped + 1), 0)
+        epoch_starts = np.flatnonzero(self._counts["epoch_starts"]).tolist()
+        return Steps(seconds, np.array(self._counts[count]), epoch_starts, self.untimed_steps, int(warm_up))
+
+    def training(
+        self, count: Count, window: "Window", reach: float, exit_seconds: float | None, is_look: bool
+    ) -> Training:
+        """`reach` is the progress that all arms made. `exit_seconds` is given if the training is timed to its end."""
+        steps, counted = self.steps(count, 0), self.counted()
+        first, end = min(window.first, len(self.step_seconds) - 1), min(window.end, len(self.step_seconds))
+        seconds, usual_seconds = (
+            math.fsum(self.step_seconds[first:end]),
+            statistics.median(self.step_seconds[first:end]),
+        )
+        pace = steps.pace(first, end)
+        # The last validation follows the last step. Whatever takes longer than any pause before it happens once.
+        last_seconds = min(exit_seconds or 0, max(self.step_seconds) - usual_seconds)
+        once_seconds = math.fsum(self.step_seconds[:first]) - steps.progress_at(first) * pace
+        otherwise = steps.pace(*window.otherwise) / pace if window.otherwise else 1
+        epoch_steps = self.totals["epochs"] and len(self.step_seconds) / self.totals["epochs"]
+        return Training(
+            is_look=is_look,
+            ended=exit_seconds is not None,
+            steps_seen=self.untimed_steps + max(end, steps.index_at(reach)),
+            untimed_steps=self.untimed_steps,
+            epoch_steps=epoch_steps if "epochs" in counted.totals else None,
+            first_step=self.untimed_steps + first + 1,
+            last_step=self.untimed_steps + end,
+            cycle_steps=window.cycle,
+            seconds=seconds + last_seconds,
+            last_seconds=last_seconds,
+            once_seconds=max(0, once_seconds) + (exit_seconds or 0) - last_seconds if math.isfinite(pace) else 0,
+            usual_step_seconds=usual_seconds,
+            otherwise_ratio=otherwise if math.isfinite(otherwise) else 1,
+            counts={name: total for name in counted.totals if (total := sum(self._counts[name][first:end]))},
+            unclear_counts=sorted(self._unclear),
+            peak_memory_bytes=self._peak_memory_bytes or None,
+        )
