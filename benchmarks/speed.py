@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 
-from benchmarks import budget, comparing, protection, step_time, time_to_answer, trust, waiting
+from benchmarks import budget, comparing, protection, simulated_scripts, step_time, time_to_answer, trust, waiting
 from benchmarks.measuring import compile_package
 from factorbench.cli.output import tell
 from factorbench.hardware.host import this_host
@@ -17,6 +17,7 @@ PARTS = {
     "false-alarms": trust.false_alarms,
     "compare": comparing.planted,
     "gate": comparing.identical_revisions,
+    "simulated-gate": simulated_scripts.rows,
     "protection": protection.rows,
     "steps": step_time.rows,
     "main-job": budget.main_job,

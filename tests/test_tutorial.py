@@ -24,7 +24,7 @@ def test_the_tutorial_goes_from_a_script_to_a_release_that_verifies(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = {}
     for line in commands:
-        shortened = f"{line} --blocks 1" if line.split()[1] in ("compare", "run") else line
+        shortened = f"{line} --blocks 1 --horizon 1s" if line.split()[1] in ("compare", "run") else line
         done = subprocess.run(shortened, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{line}\n{done.stderr}"
         printed[line.split()[1]] = done.stdout
@@ -36,12 +36,12 @@ def test_the_tutorial_goes_from_a_script_to_a_release_that_verifies(tmp_path):
     # The numbers differ from host to host, but these words of the page do not.
     for name, shown, words in (
         ("compare", of_compare, "`python examples/train.py --fused` takes"),
-        ("compare", of_compare, "for an optimizer step"),
+        ("compare", of_compare, "for the same examples"),
         ("run", of_run, "precision: bf16 vs fp32"),
         ("run", of_run, "fused: --fused vs (empty)"),
         ("effects", of_run, "Cells"),
     ):
-        assert words in shown
+        assert words in " ".join(shown.split())
         assert words in " ".join(printed[name].split())
     assert "<img" in (tmp_path / "runs/study/report/report.html").read_text()
     trials = factorbench.load(tmp_path / "runs/study").trials

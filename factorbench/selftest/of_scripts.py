@@ -109,7 +109,13 @@ def _compare(tester: Tester) -> None:
     gpu = {"CUDA_VISIBLE_DEVICES": tester.gpus[0].uuid if tester.on_gpu else ""}
     own = _last_json(folder, "train.py", "--clock", variables=gpu)
     lines = [f"{python} train.py --passes {passes}" for passes in (1, 2)]
-    options = ["--blocks=1", "--json", f"--platform={tester.platform}", f"--protection={_any_protection(folder)}"]
+    options = [
+        "--blocks=1",
+        "--horizon=4s",
+        "--json",
+        f"--platform={tester.platform}",
+        f"--protection={_any_protection(folder)}",
+    ]
     result = _last_json(folder, "-m", "factorbench", "compare", *lines, *options, variables=gpu)
     timed = [cell["step_seconds"] for cell in result["cells"]]
     seen = ", and ".join(
@@ -117,5 +123,5 @@ def _compare(tester: Tester) -> None:
     )
     tester.notes.append(seen)
     expect(all(abs(ours / its - 1) <= _TOLERANCE for ours, its in zip(timed, own, strict=True)), f"it gave {seen}")
-    ratio = result["effects"][0]["ratio"]
+    ratio = next(row["ratio"] for row in result["counts"] if row["per"] == "step")
     expect(abs(ratio / (own[1] / own[0]) - 1) <= _TOLERANCE, f"its ratio is {ratio:.3f}, with {seen}")

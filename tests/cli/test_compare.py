@@ -152,6 +152,8 @@ def test_an_error_is_found_above_a_launchers_long_report(tmp_path):
         (["echo {n}", "true", "-L", "n", "1,2"], "goes with one command"),
         (["PYTHONPATH=src python a.py", "true"], "write PYTHONPATH=src:$PYTHONPATH"),
         (["true", "false", "--fail-if", "slow"], "did you mean 'slower'?"),
+        (["true", "false", "--horizon", "500"], "expected a time, steps or epochs"),
+        (["true", "false", "--horizon", "0 epochs"], "expected a time, steps or epochs"),
         (["true", "false", "--json", "--markdown"], "choose one"),
     ],
 )
@@ -294,3 +296,23 @@ def test_long_commands_are_shown_by_their_difference():
     start = "python examples/pytorch/train.py --model bert-base-uncased --batch"
     row = {"factor": "command", "level": f"{start} 64 --fp16 --seed 1", "baseline": f"{start} 32 --seed 1"}
     assert words.compared(row) == ("… --batch 64 --fp16 …", "… --batch 32 …")
+    row |= {"level": f"{start} 0 --compile", "baseline": f"{start} 0"}
+    assert words.compared(row) == ("… --batch 0 --compile", "… --batch 0")
+
+
+def test_the_packages_that_another_package_bundles_are_no_difference(tmp_path):
+    for folder in ("site-packages", "site-packages/setuptools/_vendor"):
+        name = f"tool{len(folder)}"
+        (tmp_path / folder / f"{name}-1.dist-info").mkdir(parents=True)
+        (tmp_path / folder / f"{name}-1.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1")
+    path = [str(tmp_path / "site-packages"), str(tmp_path / "site-packages/setuptools/_vendor")]
+    (tmp_path / "events").write_text(repr(("step", "", "python", "3.11", "", path)))
+    assert command_output.program(tmp_path / "events", str(tmp_path)).versions == {"python": "3.11", "tool13": "1"}
+
+
+@pytest.mark.parametrize(
+    ("text", "amount", "unit"),
+    [("3m", 180, "seconds"), ("1,750 steps", 1750, "steps"), ("500Steps", 500, "steps"), ("1.5 epochs", 1.5, "epochs")],
+)
+def test_a_horizon_is_read_as_people_type_it(text, amount, unit):
+    assert parse.horizon_of(text).model_dump() == {"amount": amount, "unit": unit}

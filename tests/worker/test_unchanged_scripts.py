@@ -12,11 +12,12 @@ from tests.support import DOUBLES
 
 pytestmark = pytest.mark.framework
 SCRIPT = DOUBLES / "unchanged_script.py"
-TIMING = "timing: {rounds: 9, steps: 4, warm_up_seconds: 0}\nplatform: cpu\nblocks: 1\n"
+TIMING = "timing: {rounds: 7, steps: 3, warm_up_seconds: 0}\nplatform: cpu\nblocks: 1\n"
+# An epoch has seven batches, and ends with the validation or the checkpoint.
 STEP_SECONDS = {
     "plain": 0.01,
-    "slow no_learning validate frozen_layer new_optimizer catches_everything": 0.012,
-    "two_optimizers accumulate workers checkpoint": 0.03,
+    "slow no_learning validate frozen_layer new_optimizer catches_everything": 0.012 + 1 / 7,
+    "two_optimizers accumulate workers checkpoint": 3 * (0.01 + 2 / 7),
     "scaler bf16 compile": 0.01,
 }
 PLAIN, NOT_LEARNING, ACCUMULATING, COMPILED = STEP_SECONDS
@@ -27,7 +28,7 @@ def design(*command, **factors):
     return f"workloads: {json.dumps([workload])}\nfactors: {json.dumps(factors)}\n"
 
 
-def test_each_kind_of_loop_gives_its_optimizer_steps_time_and_what_it_ran(tmp_path):
+def test_each_kind_of_loop_gives_its_step_time_with_all_that_recurs_and_what_it_ran(tmp_path):
     """One test, since each launch costs an import of torch."""
     text = design(sys.executable, SCRIPT, "{words}", words=list(STEP_SECONDS))
     done = support.run(text + TIMING + "schedule: solo", tmp_path)
@@ -42,12 +43,12 @@ def test_each_kind_of_loop_gives_its_optimizer_steps_time_and_what_it_ran(tmp_pa
     assert programs.precision.to_dict() == dict.fromkeys(STEP_SECONDS, "fp32") | {COMPILED: "bf16"}
     assert programs.compiler.to_dict() == dict.fromkeys(STEP_SECONDS, "none") | {COMPILED: "torch.compile"}
     assert programs.optimizers[ACCUMULATING] == "ExtendedSgd and Adam"
-    assert set(programs.index[programs.left_out_steps > 0]) == {NOT_LEARNING, ACCUMULATING}
     assert set(programs.interpreter) == {sys.executable}
 
     (warning,) = [warning for warning in result.warnings if "share a seed" in warning]
     assert warning.startswith(f"`words={NOT_LEARNING}` and `words=plain`")
-    assert "takes 1.200× as long as plain for an optimizer step" in support.command("effects", tmp_path).out
+    ratios = result.tables["effects"].set_index("level").ratio
+    assert ratios[ACCUMULATING] == pytest.approx((0.01 + 2 / 7) / 0.01)
 
 
 def test_ranks_stay_in_step_when_only_one_saves_and_the_optimizer_wraps_another_and_take_their_bucket(tmp_path):
@@ -56,9 +57,8 @@ def test_ranks_stay_in_step_when_only_one_saves_and_the_optimizer_wraps_another_
     done = support.run(text + TIMING, tmp_path)
     ((trial,),) = [attempt.trials for attempt in attempts_of(done)]
     assert (trial.error, [rank.replicas for rank in trial.ranks]) == (None, [2, 2])
-    assert trial.seconds / trial.steps == pytest.approx(0.01)
-    assert trial.left_out_seconds == pytest.approx(2.01 * trial.left_out_steps)
-    assert trial.left_out_steps > 0
+    assert done.trials.step_seconds[0] == pytest.approx(0.01 + 2 / 7)
+    assert (done.trials.unit[0], done.trials.units[0]) == ("examples", 21 * 2 * 8)
     # The script builds DDP before its optimizer, with the default of 25 MB, under which its 19 KB make one bucket.
     assert trial.evidence["bucket"].status == "verified"
     assert len(trial.ranks[0].readings["bucket"]) > 1

@@ -25,7 +25,7 @@ _PIECES, _MIN_PIECES = 48, 6
 _ARM_CHANGE_IN_TURNS, _ARM_CHANGE_ALONE, _RATIO_CHANGE = math.log(1.75), math.log(1.3), 0.03
 """The changes that begin a new phase. In turns the ratio shows any that matters, and is free of the host's drift."""
 _SHORT_PHASE_SHARE = 0.25
-_AGREEMENT, _AGREEMENT_IN_TURNS, _AGREEMENT_ALONE = 0.005, 0.025, 0.1
+_AGREEMENT, _AGREEMENT_IN_TURNS, _AGREEMENT_ALONE = 0.005, 0.075, 0.15
 """How close a short window's ratio must come to the whole one's: always this, and as noise allows up to these."""
 
 
@@ -201,7 +201,8 @@ def _last_phase(arms: Sequence[Steps], chosen: Sequence[Window], start: float, r
     if in_turns:
         least = _RATIO_CHANGE if paces.shape[1] >= _MIN_PIECES else 3 * _RATIO_CHANGE
         changes += [_change(row - paces[0], least) for row in paces[1:]]
-    return float(edges[max(changes)])
+    # The piece after a change may still hold some of what came before it.
+    return float(edges[max(changes) + (max(changes) > 0 and len(edges) > 2 * _MIN_PIECES)])
 
 
 def _noise(values: Floats) -> float:
@@ -232,13 +233,21 @@ def shortened(arms: Sequence[Steps], chosen: Sequence[Window], seconds: float, i
     reach = min(arm.progress_at(window.end) for arm, window in pairs)
     cycle = _cycle_progress(arms, chosen)
     progress = cycle * math.ceil(seconds / float(paces.mean()) / cycle)
+    piece = cycle * math.ceil((reach - start) / _PIECES / cycle)
+    pieces = _log_paces(arms, np.arange(start, reach, piece))
+    piece_noise = max(_noise(row - pieces[0]) for row in pieces)
     while progress < 0.6 * (reach - start):
         short = [_prefix(arm, window, progress) for arm, window in pairs]
         errors = np.log([arm.pace(window.first, window.end) for arm, window in zip(arms, short, strict=True)] / paces)
-        pieces = _log_paces(arms, np.arange(start, reach, progress))
-        noise = max(_noise(row - pieces[0]) for row in pieces)
-        allowed = np.clip(2.5 * noise, _AGREEMENT, _AGREEMENT_IN_TURNS if in_turns else _AGREEMENT_ALONE)
-        if np.ptp(errors) <= allowed and np.abs(errors).max() < _ARM_CHANGE_ALONE:
+        # A host's noise may also last for as long as the short window does.
+        windows_paces = _log_paces(arms, np.arange(start, reach, progress))
+        noise = max(
+            piece_noise * math.sqrt(piece / progress), *(_noise(row - windows_paces[0]) for row in windows_paces)
+        )
+        allowed = np.clip(3 * noise, _AGREEMENT, _AGREEMENT_IN_TURNS if in_turns else _AGREEMENT_ALONE)
+        if np.ptp(errors) <= allowed and np.abs(errors).max() < (
+            _ARM_CHANGE_IN_TURNS if in_turns else _ARM_CHANGE_ALONE
+        ):
             return short
         progress *= 2
     return list(chosen)

@@ -17,7 +17,7 @@ from factorbench.store.readings import Count
 from factorbench.worker.in_torch.script_evidence import tensors_in
 
 _MAX_WATCHED_CALLS = 32
-"""The calls of modules without parameters, such as transforms, after which a pass's input is no longer looked for."""
+"""The calls of other modules, such as transforms, after which a pass's input is no longer looked for."""
 _MIN_SEQUENCE_LENGTH = 4
 Counts = defaultdict[Count, float]
 
@@ -115,10 +115,11 @@ class ModelInputs:
         self._calls += 1
         given = next((tensor for tensor in tensors_in(arguments) if tensor.dim()), None)
         is_model = given is not None and next(module.parameters(), None) is not None
-        if is_model or self._calls > _MAX_WATCHED_CALLS:
-            self.stop()
         if is_model and given is not None and torch.is_grad_enabled():
             self._read(given)
+        # A validation or a rollout is not watched to its end.
+        if (is_model and self._rows) or self._calls > _MAX_WATCHED_CALLS:
+            self.stop()
 
     def _read(self, given: Tensor) -> None:
         self._rows = len(given)

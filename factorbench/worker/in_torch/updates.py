@@ -83,7 +83,10 @@ class Updates:
         # The stages of a pipeline would wait for each other if one paused after a pass.
         if not self._has_stepped and self._passes > _UNTIL_TAKEOVER and not is_distributed():
             self.passes_end_steps = True
-        return self.passes_end_steps or stepped_in_pass or self._is_in_line_search
+        ends_step = self.passes_end_steps or stepped_in_pass or self._is_in_line_search
+        if ends_step:
+            self._passes = 0
+        return ends_step
 
 
 class _WatchedGradient:
