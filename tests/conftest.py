@@ -94,7 +94,7 @@ def scripted(tmp_path_factory):
     """Return the path of a stand-in for a framework's interpreter, whose ranks follow a script."""
     path = tmp_path_factory.mktemp("scripted") / "python"
     path.write_text(
-        '#!/bin/sh\ncase " $* " in *" forking "*) role=parent ;; *) role=rank ;; esac\n'
+        '#!/bin/sh\ncase " $* " in *" rank:forking_parent "*) role=parent ;; *) role=rank ;; esac\n'
         f'exec "{sys.executable}" -S "{DOUBLES}/scripted_$role.py" "$@"\n'
     )
     path.chmod(0o755)

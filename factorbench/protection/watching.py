@@ -12,8 +12,8 @@ import select
 import socket
 import struct
 import sys
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from factorbench.protection import kernel
 
@@ -226,3 +226,19 @@ def _own_to(pid: int, path: str) -> str:
         if path.startswith(name):
             return f"/proc/{pid}/{meaning}{path.removeprefix(name)}"
     return {"/dev/stdout": f"/proc/{pid}/fd/1", "/dev/stderr": f"/proc/{pid}/fd/2"}.get(path, path)
+
+
+def enter(ticket: Mapping[str, Any]) -> None:
+    """Enter the view that gave this ticket, for good. The process must have a single thread."""
+    if is_mirror := "keeper" not in ticket:
+        kernel.allow_writes_only_to(ticket["writable"])
+    else:
+        kernel.join(ticket["keeper"], "user")
+        kernel.join(ticket["keeper"], "mnt")
+        if list(os.stat("/")[1:3]) != ticket["root"]:
+            raise OSError(errno.EINVAL, "the view did not become the root folder")
+    os.chdir(ticket["folder"])
+    if ticket["entrance"]:
+        with socket.socket(socket.AF_UNIX) as watcher:
+            watcher.connect(ticket["entrance"])
+            be_watched(watcher, with_listings=is_mirror)

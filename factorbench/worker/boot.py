@@ -1,4 +1,4 @@
-"""The script that starts every worker process: `python -P boot.py PARENT_PID MODULE ARGUMENT`.
+"""The script that starts every worker process: `python -P boot.py PARENT_PID MODULE[:FUNCTION] ARGUMENT`.
 
 The interpreter may be TensorFlow's own, in which factorbench is not installed. Adding the conductor's site-packages to
 its path would also add the other framework's CUDA libraries, so only this package is loaded, by its file path.
@@ -17,9 +17,10 @@ def main() -> None:
     sys.modules["factorbench"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["factorbench"])
 
-    parent, module, argument = sys.argv[1:]
+    parent, job, argument = sys.argv[1:]
+    module, _, function = job.partition(":")
     importlib.import_module("factorbench.worker.system").die_with(int(parent))
-    importlib.import_module(f"factorbench.worker.{module}").main(argument)
+    getattr(importlib.import_module(f"factorbench.worker.{module}"), function or "main")(argument)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,15 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
+from factorbench import workloads
 from factorbench.errors import BadInput
-from factorbench.protection import entering
+from factorbench.protection import watching
 from factorbench.protocol import (
     LIMITED_LINK,
+    READ_AFTER_IMPORT,
     SOCKET_NAME,
     TRACKERS_VARIABLE,
     CannotCapture,
@@ -61,7 +64,7 @@ def _serve(job: Job, channel: Channel) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = LIMITED_LINK
     if job.view:
         parent = os.getppid()
-        entering.enter(job.view)
+        watching.enter(job.view)
         # A change of credentials clears the parent-death signal.
         system.die_with(parent)
     os.environ.update(job.variables)
@@ -76,3 +79,57 @@ def _serve(job: Job, channel: Channel) -> None:
     background = Background(channel, has_peers=job.real_devices > 1, is_users_code=job.runs_users_code)
     stepper.run(loop.serve(channel, stepper, loop.Clock(stepper, background, job.rank)))
     stepper.close()
+
+
+def forking_parent(request_json: str) -> None:
+    """Import a framework, so that ranks can be forked from this process in milliseconds.
+
+    It must not run any tensor operation, since a thread pool that was started here would hang its children.
+
+    Each line of standard input is answered with one line of output: a new child's id, or a child's exit status. An
+    empty request asks only whether the imports are done.
+    """
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    framework, platform, names = json.loads(request_json)
+    backend = building.import_backend(framework)
+    with building.without_garbage_collection():
+        backend.import_before_forking()
+        for name in names:
+            workloads.implementation(name, framework)
+    if platform == "cuda" and not _works_in_a_child(backend.open_cuda):
+        # Some import has opened the driver, which no child can then use. The conductor starts fresh ranks instead.
+        sys.exit(1)
+
+    parent = os.getpid()
+    for request in map(json.loads, sys.stdin):
+        if not request:
+            print("null", file=answers)
+        elif "poll" in request:
+            pid, status = os.waitpid(request["poll"], os.WNOHANG)
+            print(json.dumps(os.waitstatus_to_exitcode(status) if pid else None), file=answers)
+        elif pid := os.fork():
+            print(pid, file=answers)
+        else:
+            os.setsid()
+            system.die_with(parent)
+            answers.close()
+            log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            for name in [name for name in os.environ if name.startswith(READ_AFTER_IMPORT)]:
+                del os.environ[name]
+            os.environ.update(request["variables"])
+            main(request["job"])
+
+
+def _works_in_a_child(action: Callable[[], None]) -> bool:
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1] == 0
+    status = 1
+    try:
+        action()
+        status = 0
+    finally:
+        os._exit(status)

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from factorbench.protection import entering
+from factorbench.protection import watching
 from factorbench.worker import system
 from factorbench.worker.hook.startup import _factorbench_trackers as trackers
 
@@ -131,7 +131,7 @@ def _prepare_command(view: dict[str, Any] | None) -> None:
     system.volunteer_for_oom_kill()
     try:
         if view:
-            entering.enter(view)
+            watching.enter(view)
     except OSError as error:
         os.write(2, f"cannot enter the private view of the files: {error}\n".encode(errors="replace"))
         os._exit(126)

@@ -103,7 +103,7 @@ class Study:
                 if process.pid not in parents
                 and process.cmdline()
                 and not re.search("janitor|keeper", " ".join(process.cmdline()))
-                and not ("forking" in process.cmdline() and process.ppid() == self.conductor.pid)
+                and not ("rank:forking_parent" in process.cmdline() and process.ppid() == self.conductor.pid)
             ]
         except psutil.NoSuchProcess:
             return []

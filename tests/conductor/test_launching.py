@@ -26,7 +26,7 @@ from tests.support import ROOT, planned
 INTERPRETER = """#!{python}
 import json, os, sys, types
 sys.path.insert(0, {root!r})
-from factorbench.worker import building, forking, rank
+from factorbench.worker import building, rank
 
 def open_cuda():
     assert not os.environ.get("DRIVER_OPENED")
@@ -37,7 +37,7 @@ def report(job):
 
 building.import_backend = lambda _: types.SimpleNamespace(import_before_forking=lambda: None, open_cuda=open_cuda)
 rank.main = report
-(forking.main if sys.argv[-2] == "forking" else report)(sys.argv[-1])
+(rank.forking_parent if sys.argv[-2] == "rank:forking_parent" else report)(sys.argv[-1])
 """
 
 

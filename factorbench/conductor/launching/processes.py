@@ -38,8 +38,8 @@ class Process(Protocol):
         """Return the exit status, which is negative for a signal, or None while the process runs."""
 
 
-def command(interpreter: str, module: str, argument: object) -> list[str]:
-    return [interpreter, "-P", "-u", str(_BOOT), str(os.getpid()), module, json.dumps(argument)]
+def command(interpreter: str, job: str, argument: object) -> list[str]:
+    return [interpreter, "-P", "-u", str(_BOOT), str(os.getpid()), job, json.dumps(argument)]
 
 
 def spawn(arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> "subprocess.Popen[bytes]":
@@ -111,7 +111,7 @@ class _Parent:
 
     def __init__(self, interpreter: str, environment: Mapping[str, str], job: Job, names: Sequence[str]) -> None:
         self.process = subprocess.Popen(
-            command(interpreter, "forking", [job.framework, job.platform, list(names)]),
+            command(interpreter, "rank:forking_parent", [job.framework, job.platform, list(names)]),
             # With this, a library that asks at import whether there is a GPU does not open the driver.
             env={**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
             stdin=subprocess.PIPE,

@@ -20,8 +20,8 @@ SCRATCH_VARIABLE = "FACTORBENCH_SCRATCH"
 LEAKED = "a write got through"
 _DESTROY = """
 import json, os
-from factorbench.protection import entering
-entering.enter(json.loads(sys.argv[1]))
+from factorbench.protection import watching
+watching.enter(json.loads(sys.argv[1]))
 os.remove("folder/file"), os.rmdir("folder"), os.mkdir("folder")
 try:
     os.truncate(sys.argv[2], 0)

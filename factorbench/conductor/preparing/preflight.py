@@ -151,7 +151,7 @@ def probe_host(host: Host, inherited: Mapping[str, str]) -> dict[str, list[float
         for _ in range(PROBE_LAUNCHES):
             answer, tail = ask(
                 host.interpreters[TORCH.name],
-                "torch_backend.host_probes",
+                "torch_backend.roofs:probe_host",
                 [f"gpu{gpu.index}" for gpu in gpus],
                 variables,
             )
