@@ -74,15 +74,15 @@ def test_tensorflows_trace_is_read_from_its_streams_alone(tmp_path):
     support.needs_tensorflow_here()
     from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-    from factorbench.worker.tensorflow_backend import read_back
+    from factorbench.worker.tensorflow_backend import trainer
 
     plane = xplane_pb2.XPlane(name="/device:GPU:0")
     for number, (line, name) in enumerate([("Stream #1(Compute)", "gemm"), ("Stream #2", "nccl"), ("Steps", "step")]):
         plane.event_metadata[number].name = name
         plane.lines.add(name=line, timestamp_ns=number * 10**6).events.add(metadata_id=number, duration_ps=2 * 10**9)
-    traced = read_back.summarize_planes([plane, xplane_pb2.XPlane(name="/host:CPU")], steps=1)
+    traced = trainer.summarize_planes([plane, xplane_pb2.XPlane(name="/host:CPU")], steps=1)
     assert traced.compute_seconds == pytest.approx([0.002])
     assert traced.collective_seconds == [pytest.approx([0.001])]
     with pytest.raises(StopIteration) as ended:
-        next(read_back.trace_gpus(0, lambda: None, str(tmp_path)))
+        next(trainer.trace_gpus(0, lambda: None, str(tmp_path)))
     assert ended.value.value.compute_seconds == []

@@ -327,13 +327,13 @@ def test_an_nccl_variable_is_compared_as_nccl_echoes_it(variable, level, echo, e
 @pytest.mark.framework
 def test_tensorflows_tf32_probe_uses_a_filter_that_cudnn_gets(monkeypatch):
     tf = support.needs_tensorflow_here()
-    from factorbench.worker.tensorflow_backend import read_back
+    from factorbench.worker.tensorflow_backend import trainer
 
     shapes, convolve = [], tf.nn.conv2d
     monkeypatch.setattr(
         tf.nn, "conv2d", lambda x, filters, *rest: shapes.append(filters.shape) or convolve(x, filters, *rest)
     )
-    assert read_back.rounds_to_tf32("/CPU:0") == {"matmul": False, "convolution": False}
+    assert trainer.rounds_to_tf32("/CPU:0") == {"matmul": False, "convolution": False}
     assert [tuple(shape[:2]) for shape in shapes] == [(3, 3)]
 
 

@@ -44,13 +44,15 @@ def test_the_kernel_compiles_and_keeps_its_timer_and_its_traffic(capability, dty
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from factorbench.worker.torch_backend.stand_in import on_gpu
+    from factorbench.worker.torch_backend import stand_in_kernel
 
     signature = {"message": f"*{dtype}", "totals": "*i64", "message_bytes": "i64", "words": "i64"}
     signature |= {"nanoseconds": "i64", "zero": "i32", "chunk_words": "constexpr"}
     aligned = {(0,): [["tt.divisibility", 16]]}
-    source = ASTSource(on_gpu.emulated_all_reduce, signature, {"chunk_words": on_gpu.CHUNK_WORDS}, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": on_gpu.WARPS})
+    source = ASTSource(
+        stand_in_kernel.emulated_all_reduce, signature, {"chunk_words": stand_in_kernel.CHUNK_WORDS}, aligned
+    )
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": stand_in_kernel.WARPS})
     assert compiled.asm["cubin"]
     assert f"sm_{capability}" in compiled.asm["ptx"]
     # The timer is read at the start, before and inside the waiting loop, and at the end.

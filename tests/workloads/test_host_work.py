@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from factorbench.protocol import CannotCapture
-from factorbench.worker.torch_backend.cuda_graphs import GraphTrainer
 from factorbench.worker.torch_backend.peers import Peers
+from factorbench.worker.torch_backend.trainer import GraphTrainer
 from factorbench.workloads import detection_in_torch
 from factorbench.workloads.maskrcnn.in_torch import FixedChunks
 from factorbench.workloads.optimizers_in_torch import Adamax, Lamb

@@ -16,8 +16,7 @@ import tensorflow as tf
 from factorbench.protocol import Job
 from factorbench.worker import building
 from factorbench.worker.stepper import Stepper
-from factorbench.worker.tensorflow_backend import read_back
-from factorbench.worker.tensorflow_backend.trainer import Trainer
+from factorbench.worker.tensorflow_backend.trainer import Trainer, dump_flags
 from factorbench.workloads.contract import Training
 
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
@@ -33,7 +32,7 @@ _APPLIED_LEVELS: building.AppliedLevels = {
 
 def start(job: Job) -> Stepper:
     building.check_levels(job, _APPLIED_LEVELS)
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {read_back.dump_flags(job.scratch)}".strip()
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {dump_flags(job.scratch)}".strip()
     tf.config.threading.set_intra_op_parallelism_threads(job.threads * job.local_devices)
     # A replica that waits in a collective holds a thread, so each needs one of its own and a spare.
     tf.config.threading.set_inter_op_parallelism_threads(2 * job.local_devices)

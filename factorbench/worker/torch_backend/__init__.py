@@ -14,11 +14,10 @@ from factorbench.worker import building
 from factorbench.worker.in_torch import factors
 from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
 from factorbench.worker.stepper import Stepper
-from factorbench.worker.torch_backend.cuda_graphs import GraphTrainer
 from factorbench.worker.torch_backend.exchanging import ExchangeTrainer
 from factorbench.worker.torch_backend.kernel import KernelStepper
 from factorbench.worker.torch_backend.peers import Peers
-from factorbench.worker.torch_backend.trainer import Trainer
+from factorbench.worker.torch_backend.trainer import GraphTrainer, Trainer
 from factorbench.workloads.contract import Kernel
 
 _CUDNN_ALGORITHMS = 3

@@ -139,11 +139,12 @@ class Peers(Devices):
         summing: Future[Tensor] = dist.all_reduce(tensor, async_op=True).get_future().then(lambda done: done.value()[0])
         return summing
 
-    def take_shm_bytes(self) -> int:
-        return 0 if self._shared is None else self._shared.take_bytes()
-
-    def take_counters(self) -> dict[str, float]:
-        return {} if self._stand_in is None else self._stand_in.take_counters()
+    def take_counts(self) -> TurnDone:
+        return TurnDone(
+            step_seconds=self.take_step_seconds(),
+            shm_bytes=0 if self._shared is None else self._shared.take_bytes(),
+            counters={} if self._stand_in is None else self._stand_in.take_counters(),
+        )
 
     def close(self) -> None:
         if dist.is_initialized():
@@ -170,10 +171,7 @@ class OnDevice(Stepper):
         self.peers.mark()
 
     def take_counts(self) -> TurnDone:
-        peers = self.peers
-        return TurnDone(
-            step_seconds=peers.take_step_seconds(), shm_bytes=peers.take_shm_bytes(), counters=peers.take_counters()
-        )
+        return self.peers.take_counts()
 
     def trace_gpus(self, steps: int) -> Steps[GpusTraced]:
         return self.peers.trace(steps)

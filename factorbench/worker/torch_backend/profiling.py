@@ -15,7 +15,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from factorbench.store.readings import Buckets, Communication, Work
 from factorbench.worker.torch_backend.counting import Counting, class_of
 from factorbench.worker.torch_backend.peers import Peers
-from factorbench.worker.torch_backend.stand_in.on_cpu import Loopback, as_bytes
+from factorbench.worker.torch_backend.stand_in import Loopback, as_bytes
 
 _PAIRS, _REPEATS = 4, 3
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 1 << 20, 25 << 20

@@ -1,9 +1,10 @@
-"""The stand-in on the CPU: a thread that passes a ring's bytes through a socket, at the pace of the link."""
+"""What stands in for an all-reduce on an emulated link: a kernel on a GPU, and a thread on the CPU."""
 
 import queue
 import socket
 import threading
 import time
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,23 @@ from factorbench.protocol import LINK_COUNTERS
 _PACKET_BYTES = 1 << 15
 """A real receiver wakes for each packet, and waking costs more processor time than copying. Linux joins TCP segments
 into packets of up to 64 KiB, and the acknowledgements wake the sender too."""
+
+
+class StandIn(Protocol):
+    def start(self, message: Tensor, is_last: bool) -> Future[Tensor]:
+        """Begin to stand in for an all-reduce of `message`, which keeps its values. A step waits for its last one."""
+
+    def take_counters(self) -> dict[str, float]:
+        """Return the `LINK_COUNTERS` since the last call. This may wait for the device."""
+
+
+def on_device(device: torch.device, link: Link, devices: int) -> StandIn:
+    if device.type == "cuda":
+        # Only torch's CUDA builds bring Triton along.
+        from factorbench.worker.torch_backend.stand_in_kernel import KernelStandIn
+
+        return KernelStandIn(link, devices, device)
+    return ThreadStandIn(link, devices)
 
 
 class Loopback:
@@ -53,6 +71,8 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 
 class ThreadStandIn:
+    """A thread that passes a ring's bytes through a socket, at the pace of the link."""
+
     def __init__(self, link: Link, devices: int) -> None:
         self._link, self._devices = link, devices
         self._loopback = Loopback()
