@@ -225,7 +225,7 @@ for precision in ("tf32", "fp32", "tf32", "fp16"):
 def test_a_kernel_is_first_called_in_its_first_step_and_not_when_it_is_built():
     import torch
 
-    from factorbench.worker.torch_backend.kernel import KernelStepper
+    from factorbench.worker.torch_backend import KernelStepper
     from factorbench.worker.torch_backend.peers import Peers
     from tests.in_torch import Operations, built
 

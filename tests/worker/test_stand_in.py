@@ -19,16 +19,16 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists
 # The interpreter has no GPU timer, so a clock that ticks once for each reading takes its place.
 INTERPRETED = """
 import itertools, json, torch, triton.language as tl
-from factorbench.worker.torch_backend.stand_in import on_gpu
+from factorbench.worker.torch_backend import stand_in_kernel
 
 ticks = itertools.count(step=1000)
-on_gpu.clock_nanoseconds = lambda: tl.full((), next(ticks), tl.int64)
+stand_in_kernel.clock_nanoseconds = lambda: tl.full((), next(ticks), tl.int64)
 results = []
 for dtype, values, words in [(torch.float32, 1000, 750), (torch.float16, 1001, 250), (torch.float32, 3, 0)]:
     message = torch.randn(values).to(dtype)
     message[0] = float("nan")
     before, totals = message.clone(), torch.zeros(3, 4, dtype=torch.int64)
-    on_gpu.emulated_all_reduce[(3,)](message, totals, message.nbytes, words, 100_000, 0, 64)
+    stand_in_kernel.emulated_all_reduce[(3,)](message, totals, message.nbytes, words, 100_000, 0, 64)
     unchanged = torch.equal(message.view(torch.uint8), before.view(torch.uint8))
     results.append({"unchanged": unchanged, "totals": totals.T.tolist()})
 print(json.dumps(results))
