@@ -1,6 +1,7 @@
 """Where each profiled workload lies under the device's roofs, and which kernels take its time."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,13 +11,24 @@ from factorbench.analysis.analyses.telemetry import at_baseline, blocks_caption,
 from factorbench.analysis.findings import Analysis, Findings, Picture, Table, once
 from factorbench.analysis.presenting import workload_figures
 from factorbench.analysis.presenting.columns import WORKLOAD, field, known_limit, percent, scaled
-from factorbench.hardware import data_sheets
 from factorbench.store import limited_by
 
 _CAUSES = {
     "memory": "operand traffic that the caches served, and that so never reached memory",
     "compute": "kernels that need fewer operations than are counted (Winograd), or a higher clock than the roof saw",
 }
+_DATA_SHEETS: dict[str, tuple[dict[str, float], float]] = {
+    r"\bV100\b.*SXM2": ({"fp32": 15.7, "fp16": 125}, 900),
+    r"\bV100\b.*PCIE": ({"fp32": 14, "fp16": 112}, 900),
+    r"\bA100\b.*40GB": ({"fp32": 19.5, "tf32": 156, "bf16": 312, "fp16": 312}, 1555),
+    r"\bA100\b.*SXM.*80GB": ({"fp32": 19.5, "tf32": 156, "bf16": 312, "fp16": 312}, 2039),
+    r"\bA100\b.*(80GB.*PCIE|PCIE.*80GB)": ({"fp32": 19.5, "tf32": 156, "bf16": 312, "fp16": 312}, 1935),
+    r"\bH100\b.*PCIE": ({"fp32": 51.2, "tf32": 378, "bf16": 756, "fp16": 756}, 2000),
+    r"\bH100\b.*(SXM|80GB HBM3)": ({"fp32": 66.9, "tf32": 494.7, "bf16": 989.4, "fp16": 989.4}, 3350),
+    r"\bH200\b(?!.*NVL)": ({"fp32": 66.9, "tf32": 494.7, "bf16": 989.4, "fp16": 989.4}, 4800),
+    r"\bB200\b": ({"fp32": 75, "tf32": 1100, "bf16": 2250, "fp16": 2250}, 7700),
+}
+"""NVIDIA's peak rates, from second-hand copies of its data sheets: dense TFLOP/s by precision, and memory GB/s."""
 
 
 def roofline(points: pd.DataFrame, roofs: pd.DataFrame) -> pd.DataFrame:
@@ -61,12 +73,12 @@ def _roofs(findings: Findings) -> pd.DataFrame | None:
     if _profiled_cells(findings) is None:
         return None
     roofs, gpus = findings.record.roofs, findings.record.machine.gpus
-    sheet = data_sheets.of(gpus[0].name) if gpus else None
+    teraflops, gigabytes_per_second = data_sheet(gpus[0].name if gpus else "")
     peaks = roofs.flops_per_second if roofs else {}
     return pd.DataFrame(peaks.items(), columns=["precision", "flops_per_second"]).assign(
         bytes_per_second=roofs.bytes_per_second if roofs else math.nan,
-        sheet_flops_per_second=[1e12 * sheet.teraflops.get(name, math.nan) for name in peaks] if sheet else math.nan,
-        sheet_bytes_per_second=1e9 * sheet.memory_gigabytes_per_second if sheet else math.nan,
+        sheet_flops_per_second=1e12 * np.array([teraflops.get(name, math.nan) for name in peaks]),
+        sheet_bytes_per_second=1e9 * gigabytes_per_second,
     )
 
 
@@ -162,3 +174,9 @@ ANALYSIS = Analysis(
     ),
     figures=_figures,
 )
+
+
+def data_sheet(gpu_name: str) -> tuple[dict[str, float], float]:
+    """Return a GPU's entry in `_DATA_SHEETS`. An unknown GPU has no rate in any precision, and NaN for its memory."""
+    sheets = (sheet for pattern, sheet in _DATA_SHEETS.items() if re.search(pattern, gpu_name.upper()))
+    return next(sheets, ({}, math.nan))

@@ -58,7 +58,7 @@ def resolve_for_host(
     shortage += f" and {len(gpus)} are visible" if len(gpus) > 1 else f" and {len(gpus) or 'none'} is visible"
     if len(gpus) == 1:
         emulating = file.forms.get(ONE_GPU) or _without_real_links(design)
-        cause = emulation.host_skip_reason(gpus, host) if emulating and emulating.links else None
+        cause = compiler.triton_skip_reason("an emulated link", gpus, host) if emulating and emulating.links else None
         if emulating and not cause:
             return _on_gpus(emulating, tuple(gpus), host, [_emulating_note(design, emulating)])
         if (reduced := _on_one_gpu(design)) is not None:

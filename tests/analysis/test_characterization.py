@@ -10,7 +10,7 @@ import pytest
 
 from factorbench import analysis
 from factorbench.analysis import findings
-from factorbench.hardware import data_sheets
+from factorbench.analysis.analyses.roofline import data_sheet
 from factorbench.hardware.gpus import Sensors
 from tests import support
 from tests.support import BRIEF, command
@@ -69,7 +69,8 @@ def test_a_roofline_by_hand_and_no_point_above_it_without_a_cause():
     [("NVIDIA A100 80GB PCIe", 1935), ("Tesla V100-SXM2-16GB", 900), ("NVIDIA H100 NVL", None), ("NVIDIA GH200", None)],
 )
 def test_a_data_sheet_is_given_only_for_the_very_model(name, bandwidth):
-    assert getattr(data_sheets.of(name), "memory_gigabytes_per_second", None) == bandwidth
+    teraflops, gigabytes_per_second = data_sheet(name)
+    assert (gigabytes_per_second if teraflops else None) == bandwidth
 
 
 @pytest.mark.parametrize(("noise", "stable"), [(0.01, True), (20, False)])

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Mapping
 from pathlib import Path
 
+from factorbench.files import system_text
 from factorbench.protocol import Failed
 
 _OUT_OF_MEMORY = re.compile(
@@ -70,10 +71,7 @@ def _short(error: str) -> str:
 
 def oom_kills() -> int:
     """Return the number of processes that the kernel's OOM killer has ended since boot."""
-    try:
-        match = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
-    except OSError:
-        return 0
+    match = re.search(r"^oom_kill (\d+)", system_text(Path("/proc/vmstat")), re.MULTILINE)
     return int(match[1]) if match else 0
 
 

@@ -8,7 +8,6 @@ from factorbench.design.factors.compiler import triton_skip_reason
 from factorbench.design.factors.gradients import summed_bytes
 from factorbench.frameworks import TORCH
 from factorbench.hardware.host import Host
-from factorbench.hardware.topology import Gpu
 from factorbench.links import choosing
 from factorbench.links.curve import Link, ring_share
 from factorbench.protocol import EMULATED, LINK_COUNTERS, NO_STAND_IN
@@ -66,11 +65,6 @@ def notes(cells: Sequence[Cell]) -> list[str]:
     ]
 
 
-def host_skip_reason(gpus: Sequence[Gpu], host: Host) -> str | None:
-    """Return why the stand-in's kernel cannot be built for these GPUs, or None if it can."""
-    return triton_skip_reason("an emulated link", gpus, host)
-
-
 def skip_reason(cell: Cell, host: Host) -> str | None:
     if cell.framework is not TORCH:
         return "an emulated link needs our hook in torch's DDP, which a command does not have, and nor does TensorFlow"
@@ -82,7 +76,7 @@ def skip_reason(cell: Cell, host: Host) -> str | None:
         return "this kernel sends nothing, so there is no link to emulate"
     if cell.nodes > 1:
         return "an emulated link needs only one rank; leave out `nodes`, and name a network such as emulated@rdma-200g"
-    return host_skip_reason(cell.gpus, host) if cell.platform == "cuda" else None
+    return triton_skip_reason("an emulated link", cell.gpus, host) if cell.platform == "cuda" else None
 
 
 def judge(cell: Cell, link: Link, readings: TrialReadings) -> Evidence:

@@ -39,7 +39,7 @@ def start(job: Job) -> Stepper:
     tf.config.experimental.enable_tensor_float_32_execution(job.levels["precision"] == "tf32")
     tf.config.optimizer.set_jit(False)
     keras.mixed_precision.set_global_policy(_POLICIES.get(job.levels["precision"], "float32"))
-    strategy = _across_nodes(job) if job.addresses else _on_one_node(job)
+    strategy = _strategy(job)
     keras.utils.set_random_seed(job.seed)
     with strategy.scope():
         training = building.build(job)
@@ -47,12 +47,10 @@ def start(job: Job) -> Stepper:
         return Trainer(training, job, strategy)
 
 
-def _on_one_node(job: Job) -> Any:
-    return tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
-
-
-def _across_nodes(job: Job) -> Any:
-    """Return the multi-node strategy. It takes every visible GPU, and must be made before the runtime starts."""
+def _strategy(job: Job) -> Any:
+    if not job.addresses:
+        return tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
+    # The multi-node strategy takes every visible GPU, and must be made before the runtime starts.
     os.environ["TF_CONFIG"] = json.dumps(
         {"cluster": {"worker": job.addresses}, "task": {"type": "worker", "index": job.rank}}
     )
