@@ -6,7 +6,7 @@ import pandas as pd
 
 from factorbench import analysis
 from factorbench.analysis.analyses.controls import controls_sentence
-from factorbench.analysis.release import tidy
+from factorbench.analysis.release import formats
 from factorbench.links.curve import ring_share
 from paper import plots
 from paper.material import RAW, AnalysedRun, Topic, best, extent, listed, name, with_interval
@@ -37,7 +37,7 @@ def own_ablation(runs: Sequence[AnalysedRun]) -> Topic | None:
         "ratios": extent(effects.ratio),
         "emulated": not real,
         "blocks": extent(effects.n, "d"),
-        "nvlink_trials": tidy.nvlink_trials(chosen.run),
+        "nvlink_trials": formats.nvlink_trials(chosen.run),
     }
     figure = analysis.forest_plot(effects, chosen.findings.study.margin, chosen.findings.source)
     return Topic(values, run=chosen, figure=figure)

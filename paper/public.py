@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from factorbench import analysis
+from factorbench.analysis import comparison
 from factorbench.analysis.analyses.scaling import first_jobs
-from factorbench.analysis.comparing import comparison
 from factorbench.analysis.estimating import intervals, verdicts
 from factorbench.design.model import DEFAULT_MARGIN
 from paper import plots

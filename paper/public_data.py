@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from factorbench.analysis.comparing import comparison
+from factorbench.analysis import comparison
 from factorbench.readers import mlperf
 from paper import public
 

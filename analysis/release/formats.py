@@ -1,17 +1,22 @@
 """What each format of a release holds. Published releases rest on this, so a format is never changed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from factorbench.analysis.estimating import contrasts, effects, experiment
+from factorbench.analysis.estimating.cells import Codes
+from factorbench.analysis.estimating.intervals import Estimator
 from factorbench.analysis.findings import provenance
-from factorbench.analysis.release import tidy
 from factorbench.design.scripts import sha256
-from factorbench.store.reader import Run, column_of, record_of
+from factorbench.errors import BadInput
+from factorbench.hardware import topology
+from factorbench.store.evidence import nccl_log_in
+from factorbench.store.reader import Run, attempts_of, column_of, record_of
 from factorbench.store.records import RunRecord
 
 RELEASE_FORMAT = 2
@@ -57,6 +62,7 @@ _ON_REDACTION = (
     "`[secret]` and `REDACTED-1` and so on stand for values that looked like secrets. Where a secret or a name was "
     "replaced in a script, the records hold the checksum of the copy in `workloads/`."
 )
+_ADDED_IN_VERSION_2 = ("inconclusive_because", "resolution", "per", "least", "least_at", "most", "most_at")
 
 
 def checksums(top: Path) -> dict[str, str]:
@@ -111,7 +117,7 @@ class Statements:
 
     @cached_property
     def nvlink_trials(self) -> int:
-        return sum(map(tidy.nvlink_trials, self.runs.values()))
+        return sum(map(nvlink_trials, self.runs.values()))
 
     @property
     def first_line(self) -> str:
@@ -170,7 +176,7 @@ class Statements:
 
 
 def _run_line(name: str, run: Run) -> str:
-    software, counts = record_of(run).software, tidy.counts(run)
+    software, counts = record_of(run).software, counts(run)
     versions = {
         f"{package} {version}" for packages in software.frameworks.values() for package, version in packages.items()
     }
@@ -190,3 +196,73 @@ def _emulation(run: Run) -> str:
         f" Its rows that are marked `emulated` come from one real rank on an emulated link ({sources}). Emulation "
         "also leaves out the competition of ranks for the host. It is no measurement of any link."
     )
+
+
+def tables(runs: Mapping[str, Run], method: int) -> dict[str, pd.DataFrame]:
+    """Derive each table from all of the runs, with the effects as that version of the estimators gives them."""
+    # A release names the run in `in_run`, so a factor that is called `run` needs no prefix there.
+    parts: dict[str, Callable[[Run], pd.DataFrame]] = {
+        "counts": lambda run: pd.DataFrame([{"platform": run.design.platform, **counts(run)}]),
+        "trials": lambda run: run.trials.drop(columns="run").rename(columns={column_of("run"): "run"}),
+        "turns": lambda run: run.turns.drop(columns=["run", "host"]),
+        "effects": lambda run: main_effects_of_version(run, method),
+    }
+    combined = {}
+    for name, make in parts.items():
+        per_run = [make(run).reset_index(drop=True) for run in runs.values()]
+        combined[name] = (
+            pd.concat(per_run, keys=list(runs), names=["in_run", None]).reset_index(0).reset_index(drop=True)
+        )
+    return combined
+
+
+def counts(run: Run) -> dict[str, int]:
+    """Count a run's trials by what became of them."""
+    record, trials = record_of(run), run.trials[~run.trials.check]
+    return {
+        "planned": sum(
+            min(record.design.blocks, record.stopped.get(name, record.design.blocks)) * size
+            for name, size in record.groups.items()
+        ),
+        "recorded": len(trials),
+        "finished": int((trials.status == "finished").sum()),
+        "included": int(trials.included.sum()),
+        "excluded": int((~trials.included).sum()),
+        "solo_checks": int(run.trials.check.sum()),
+    }
+
+
+def nvlink_trials(run: Run) -> int:
+    """Count the included trials whose NCCL log shows peer-to-peer channels between GPUs that NVLink joins."""
+    included = set(run.trials.trial[run.trials.included])
+    return sum(
+        trial.trial in included
+        and any(map(topology.nvlinks, trial.cell.links))
+        and (evidence := trial.evidence.get("interconnect")) is not None
+        and evidence.status == "verified"
+        and (log := nccl_log_in(attempt.folder / trial.trial.rpartition("/")[2])) is not None
+        and "p2p" in log.transports
+        for attempt in attempts_of(run)
+        for trial in attempt.trials
+    )
+
+
+class _PoolingEstimator(Estimator):
+    """Lets a cell that was seen only once share the error of the others."""
+
+    def _may_pool(self, used: Codes) -> bool:
+        return True
+
+
+def main_effects_of_version(run: Run, version: int) -> pd.DataFrame:
+    """Return a run's main effects as that version of the method gave them, so that an old release still verifies."""
+    if version == effects.METHOD_VERSION:
+        return effects.main_effects(run)
+    if version != 1:
+        raise BadInput(f"version {version} of the method is not one that this factorbench knows; upgrade it")
+    # Version 1 allowed for neither rounding nor crossovers, and gave a run of one block no interval.
+    study = experiment.of(run)
+    study = replace(study, parts=tuple(replace(cells, rounding=None) for cells in study.parts), order=None)
+    rows = effects.judged(study, effects.estimated(study, contrasts.main, _PoolingEstimator))
+    table = effects.as_table(study, contrasts.main, rows)
+    return table.drop(columns=[*_ADDED_IN_VERSION_2, "limited_by", "gpu_busy_share"])

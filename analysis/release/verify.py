@@ -15,17 +15,8 @@ import pandas as pd
 import yaml
 
 from factorbench.analysis.estimating.effects import METHOD_VERSION
-from factorbench.analysis.release import formats, tidy, verify_format_1
-from factorbench.analysis.release.formats import (
-    CITATION,
-    PACKAGE,
-    README,
-    RELEASE_FORMAT,
-    RUN_FILES_KEY,
-    SUMS,
-    TABLE_NAMES,
-    Statements,
-)
+from factorbench.analysis.release import formats, verify_format_1
+from factorbench.analysis.release.formats import CITATION, PACKAGE, README, SUMS, Statements
 from factorbench.analysis.report import exports
 from factorbench.design.scripts import sha256
 from factorbench.errors import BadInput
@@ -38,7 +29,7 @@ from factorbench.store.records import RUN_FILE
 Columns = dict[str, list[str]]
 """A CSV file's cells as text, under the names of their columns."""
 
-_TOP_FILES = (README, PACKAGE, CITATION, *(f"tables/{name}.csv" for name in TABLE_NAMES))
+_TOP_FILES = (README, PACKAGE, CITATION, *(f"tables/{name}.csv" for name in formats.TABLE_NAMES))
 
 
 def faults(root: Path) -> list[str]:
@@ -54,12 +45,12 @@ def faults(root: Path) -> list[str]:
         package = json_text.loads(json_text.read_bytes(root / PACKAGE))
         verify_format_1.add_method(package)
         release_format, method = package["factorbench"]["format"], package["factorbench"]["method"]
-        is_newer = release_format > RELEASE_FORMAT or method > METHOD_VERSION
+        is_newer = release_format > formats.RELEASE_FORMAT or method > METHOD_VERSION
     except DAMAGE as error:
         return [f"{PACKAGE}: {_unreadable(error)}"]
     if is_newer:
         raise BadInput(f"{root}: a newer release than this factorbench reads; upgrade it")
-    if release_format not in range(1, RELEASE_FORMAT + 1) or method not in range(1, METHOD_VERSION + 1):
+    if release_format not in range(1, formats.RELEASE_FORMAT + 1) or method not in range(1, METHOD_VERSION + 1):
         return [f"{PACKAGE}: names a format or a method that no factorbench has written"]
     return _content_faults(root, files, package, release_format, method)
 
@@ -145,7 +136,7 @@ def _columns(text: str) -> Columns:
 
 
 def _faults_of_all_tables(statements: Statements) -> Iterator[str]:
-    for name, table in tidy.tables(statements.runs, statements.method).items():
+    for name, table in formats.tables(statements.runs, statements.method).items():
         required = formats.required_columns(statements.release_format, name, table, statements.runs.values())
         yield from _checked(f"tables/{name}.csv", _table_faults(statements.root, f"tables/{name}.csv", table, required))
 
@@ -185,7 +176,7 @@ def _readme_faults(statements: Statements) -> Iterator[str]:
         platform = run.design.platform.upper()
         if re.findall(r"\b(?:CPU|CUDA)\b", about_run)[:1] != [platform]:
             yield f"{README}: does not give {platform} as the platform of `runs/{name}`, though the raw data do"
-        for kind, count in tidy.counts(run).items():
+        for kind, count in formats.counts(run).items():
             for stated in set(re.findall(rf"(\d+) {kind}\b", about_run)) - {str(count)}:
                 yield f"{README}: says that `runs/{name}` has {stated} {kind} trials, but the raw data give {count}"
 
@@ -197,7 +188,7 @@ def _package_faults(statements: Statements, package: Any) -> Iterator[str]:
         for field in resource["schema"]["fields"]
     }
     fields: dict[str, list[dict[str, str]]] = {}
-    for name in TABLE_NAMES:
+    for name in formats.TABLE_NAMES:
         columns = _columns((statements.root / f"tables/{name}.csv").read_bytes().decode())
         fields[name] = [
             {"name": column, "type": _fitting_type(types.get((name, column)), cells)}
@@ -269,7 +260,7 @@ def _run_faults(root: Path, name: str, run: Run) -> Iterator[str]:
 
 def _copy_faults(root: Path, name: str, run: Run) -> Iterator[str]:
     """Compare the run's design, logs and scripts with the checksums in its record."""
-    recorded_files = json.loads((run.path / RUN_FILE).read_bytes())[RUN_FILES_KEY]
+    recorded_files = json.loads((run.path / RUN_FILE).read_bytes())[formats.RUN_FILES_KEY]
     files = {file: digest for file, digest in formats.checksums(run.path).items() if file != RUN_FILE}
     for file in sorted(recorded_files.keys() - files.keys()):
         yield f"runs/{name}/{file}: missing, though {RUN_FILE} lists it"

@@ -13,16 +13,8 @@ import yaml
 
 import factorbench
 from factorbench.analysis.estimating.effects import METHOD_VERSION
-from factorbench.analysis.release import formats, tidy
-from factorbench.analysis.release.formats import (
-    CITATION,
-    PACKAGE,
-    README,
-    RELEASE_FORMAT,
-    RUN_FILES_KEY,
-    SUMS,
-    Statements,
-)
+from factorbench.analysis.release import formats
+from factorbench.analysis.release.formats import CITATION, PACKAGE, README, SUMS, Statements
 from factorbench.analysis.release.pseudonyms import Pseudonyms
 from factorbench.analysis.report import exports
 from factorbench.design.scripts import sha256
@@ -126,7 +118,7 @@ class _RunCopy:
             for path in sorted(filter(Path.is_file, group.rglob("*"))):
                 self._copy_from_group(group, path, run_target / path.relative_to(run))
         record = self._record(run / RUN_FILE)
-        record[RUN_FILES_KEY] = formats.checksums(run_target)
+        record[formats.RUN_FILES_KEY] = formats.checksums(run_target)
         self._write(run / RUN_FILE, run_target / RUN_FILE, json.dumps(record, indent=1) + "\n")
         if changed := list(dict.fromkeys(self._redacted)):
             others = f" and {len(changed) - 3} more files" if len(changed) > 3 else ""
@@ -164,7 +156,7 @@ class _RunCopy:
         for recorded, released in self._new_digests.items():
             text = text.replace(recorded, released)
         original = json.loads(text)
-        original.pop(RUN_FILES_KEY, None)
+        original.pop(formats.RUN_FILES_KEY, None)
         redacted: dict[str, Any] = self.redactor.tree(original)
         if redacted != original:
             self._redacted.append(source)
@@ -197,10 +189,10 @@ class _RunCopy:
 
 def _describe(root: Path, runs: Mapping[str, Run], authors: Sequence[str]) -> str:
     """Write the tables, the README, the data package and the citation, and return the README's first line."""
-    statements = Statements(root, runs, RELEASE_FORMAT, METHOD_VERSION)
+    statements = Statements(root, runs, formats.RELEASE_FORMAT, METHOD_VERSION)
     fields = {}
     (root / "tables").mkdir()
-    for name, table in tidy.tables(runs, statements.method).items():
+    for name, table in formats.tables(runs, statements.method).items():
         exports.write_csv(table, root / "tables" / f"{name}.csv")
         fields[name] = [{"name": column, "type": _type_of(table[column])} for column in table.columns]
     (root / README).write_text(statements.readme(), "utf-8")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from factorbench.analysis.comparing import comparison
+from factorbench.analysis import comparison
 from factorbench.analysis.findings import Picture
 from factorbench.analysis.presenting import figures, style, views, words
 from factorbench.analysis.presenting.columns import ESTIMATE, Columns, field, scaled, with_span

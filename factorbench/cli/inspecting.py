@@ -136,7 +136,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two runs, hosts or MLPerf systems: the gap, and everything else that differs."""
-    from factorbench.analysis.comparing import comparison
+    from factorbench.analysis import comparison
 
     result = comparison.compare(comparison.read_side(a), comparison.read_side(b))
     output.warn(result.warnings)

@@ -15,7 +15,7 @@ from factorbench.analysis import findings
 from factorbench.analysis.analyses import controls
 from factorbench.analysis.estimating import intervals, measures
 from factorbench.analysis.presenting import views, words
-from factorbench.analysis.release import tidy
+from factorbench.analysis.release import formats
 from factorbench.analysis.report import exports
 from factorbench.errors import BadInput
 from factorbench.store.reader import main_trials
@@ -108,7 +108,7 @@ def test_a_rounded_rate_that_a_command_prints_is_treated_as_rounded(tmp_path):
     assert [gap["verdict"] for gap in command("diff", tmp_path, tmp_path, "--json").json["gaps"]] == [
         "inconclusive"
     ] * 2
-    before = tidy.main_effects_of_version(run, 1).iloc[0]
+    before = formats.main_effects_of_version(run, 1).iloc[0]
     assert (before.low, before.high, before.verdict) == (1, 1, "equivalent")
 
 
@@ -231,14 +231,14 @@ def test_step_times_are_predicted_from_a_run_and_from_its_reports_csv(characteri
 
 def test_version_1_of_the_method_gives_the_effects_that_it_published():
     run = factorbench.load(RAW / "factorial-cpu-001")
-    table = tidy.main_effects_of_version(run, 1)
+    table = formats.main_effects_of_version(run, 1)
     # As the first release printed them. Its last row is a crossover, which version 2 marks.
     assert table.high.tolist() == pytest.approx([1.188, 4.850, 1.099, 1.088], abs=0.0005)
     assert table.blocks_needed.tolist()[2:] == [10, 49]
     assert "inconclusive_because" not in table
-    assert tidy.main_effects_of_version(run, 2).inconclusive_because[3] == "interaction"
+    assert formats.main_effects_of_version(run, 2).inconclusive_because[3] == "interaction"
     with pytest.raises(BadInput, match="upgrade"):
-        tidy.main_effects_of_version(run, 3)
+        formats.main_effects_of_version(run, 3)
 
 
 def test_a_runs_saving_lies_inside_its_interval():

@@ -10,9 +10,9 @@ import pytest
 
 import factorbench
 from factorbench import analysis
+from factorbench.analysis import comparison
 from factorbench.analysis.analyses import controls, costs
-from factorbench.analysis.comparing import comparison
-from factorbench.analysis.comparing.comparison import Side
+from factorbench.analysis.comparison import Side
 from factorbench.analysis.estimating import intervals
 from factorbench.analysis.predicting import predictions
 from factorbench.readers import mlperf

@@ -8,7 +8,7 @@ import pytest
 import factorbench
 from factorbench import analysis
 from factorbench.analysis.estimating.effects import METHOD_VERSION
-from factorbench.analysis.release import formats, tidy
+from factorbench.analysis.release import formats
 from tests.analysis.test_cautious_verdicts import printing
 from tests.support import RAW
 
@@ -26,7 +26,7 @@ def test_a_factor_may_be_called_run_and_keeps_that_name_in_a_release(tmp_path):
     run = printing(tmp_path, {"run": ["old", "new"]})
     assert (set(run.trials.run), set(run.trials["factor.run"])) == ({tmp_path.name}, {"old", "new"})
     assert analysis.main_effects(run)[["factor", "level"]].values.tolist() == [["run", "new"]]
-    released = tidy.tables({"mine": run}, METHOD_VERSION)
+    released = formats.tables({"mine": run}, METHOD_VERSION)
     assert set(released["trials"].run) == {"old", "new"}
     assert "run" in formats.required_columns(formats.RELEASE_FORMAT, "trials", released["trials"], [run])
     assert not {"run", "host"} & set(released["turns"])

@@ -5,7 +5,7 @@ import os
 import pytest
 from scipy import stats
 
-from factorbench.analysis.comparing import comparison
+from factorbench.analysis import comparison
 from factorbench.design import parse
 from factorbench.hardware import snapshot
 from factorbench.hardware.host import this_host

@@ -10,7 +10,7 @@ import pytest
 
 from factorbench.analysis import findings
 from factorbench.analysis.estimating.effects import METHOD_VERSION
-from factorbench.analysis.release import formats, tidy, verify
+from factorbench.analysis.release import formats, verify
 from factorbench.analysis.report import exports
 from factorbench.store.reader import Run
 from tests import support
@@ -127,7 +127,7 @@ def test_a_removed_script_or_an_added_log_fails(today, tmp_path):
 
 def test_a_later_version_with_new_columns_estimators_and_wording_passes_an_earlier_release(release, monkeypatch):
     method = json.loads((release / "datapackage.json").read_text())["factorbench"].get("method", 1)
-    effects, trials = tidy.main_effects_of_version, Run.trials.func
+    effects, trials = formats.main_effects_of_version, Run.trials.func
     kept = effects(Run(release / "runs/fixture"), method)
     monkeypatch.setattr(verify, "METHOD_VERSION", 99)
     monkeypatch.setattr(
@@ -143,7 +143,7 @@ def test_a_later_version_with_new_columns_estimators_and_wording_passes_an_earli
 def test_every_column_of_a_new_release_is_one_that_its_format_requires(today):
     """If this fails, a table has gained a column: list it under a new format in `formats`."""
     runs = {"fixture": Run(today / "runs/fixture")}
-    for name, table in tidy.tables(runs, METHOD_VERSION).items():
+    for name, table in formats.tables(runs, METHOD_VERSION).items():
         assert formats.required_columns(formats.RELEASE_FORMAT, name, table, runs.values()) == list(table.columns)
 
 

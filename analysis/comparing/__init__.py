@@ -1,1 +1,0 @@
-"""Compares two hosts or two runs, for the `diff` command."""
