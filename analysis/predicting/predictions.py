@@ -16,8 +16,7 @@ from factorbench.analysis.estimating import intervals
 from factorbench.design import values
 from factorbench.errors import BadInput, read_option
 from factorbench.links import choosing
-from factorbench.links.curve import Link, at_rate, ring_share
-from factorbench.links.model import OneDeviceStep
+from factorbench.links.curve import Link, OneDeviceStep, at_rate, ring_share
 from factorbench.links.named import NAMED
 from factorbench.readers import json_text
 from factorbench.store import limited_by

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING
 
 from factorbench.errors import BadInput
 from factorbench.readers import (
-    dawnbench,
-    deepbench,
     gpu_samples,
     grid,
     json_text,
@@ -18,6 +16,7 @@ from factorbench.readers import (
     nccl_log,
     nccl_tests,
     profiler_csv,
+    published_results,
     text,
     topo,
     trace,
@@ -101,8 +100,8 @@ _READERS: dict[str, Callable[[Path], Reading | None]] = {
     "ncu": profiler_csv.read_ncu,
     "nvprof": profiler_csv.read_nvprof,
     "profiler_trace": trace.read,
-    "deepbench": lambda path: deepbench.read(grid.candidates(path)),
-    "dawnbench": dawnbench.read,
+    "deepbench": lambda path: published_results.read_deepbench(grid.candidates(path)),
+    "dawnbench": published_results.read_dawnbench,
 }
 
 
