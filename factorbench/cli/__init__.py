@@ -9,7 +9,7 @@ from types import FrameType
 import typer
 
 import factorbench
-from factorbench.cli import analysing, inspecting, output, planning, predicting, releasing, running, selftesting
+from factorbench.cli import analysing, inspecting, output, planning, predicting, releasing, running
 from factorbench.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -29,7 +29,7 @@ app.command()(predicting.predict)
 app.command()(predicting.schedule)
 app.command()(inspecting.read)
 app.command()(inspecting.doctor)
-app.command()(selftesting.selftest)
+app.command()(inspecting.selftest)
 app.command()(inspecting.diff)
 app.command()(releasing.release)
 app.command()(releasing.verify)
