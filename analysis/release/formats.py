@@ -176,11 +176,11 @@ class Statements:
 
 
 def _run_line(name: str, run: Run) -> str:
-    software, counts = record_of(run).software, counts(run)
+    software, counted = record_of(run).software, counts(run)
     versions = {
         f"{package} {version}" for packages in software.frameworks.values() for package, version in packages.items()
     }
-    trials = ", ".join(f"{counts[key]} {key}" for key in ("planned", "finished", "excluded"))
+    trials = ", ".join(f"{counted[key]} {key}" for key in ("planned", "finished", "excluded"))
     return (
         f"- `runs/{name}`: {provenance(run)}. Trials: {trials}. "
         f"factorbench {software.factorbench} (commit {software.commit or 'unknown'}), {', '.join(sorted(versions))}."

@@ -16,6 +16,7 @@ from factorbench.worker.in_torch import factors
 from factorbench.worker.in_torch.arithmetic import rounds_to_tf32
 from factorbench.worker.in_torch.factors.precision import SIXTEEN_BITS
 from factorbench.worker.stepper import Stepper
+from factorbench.worker.torch_backend import profiling
 from factorbench.worker.torch_backend.counting import DtypeRecorder
 from factorbench.worker.torch_backend.exchanging import ExchangeTrainer
 from factorbench.worker.torch_backend.peers import OnDevice, Peers

@@ -131,7 +131,7 @@ def test_a_later_version_with_new_columns_estimators_and_wording_passes_an_earli
     kept = effects(Run(release / "runs/fixture"), method)
     monkeypatch.setattr(verify, "METHOD_VERSION", 99)
     monkeypatch.setattr(
-        tidy,
+        formats,
         "main_effects_of_version",
         lambda run, asked: kept.assign(new=1) if asked == method else kept[:0],
     )
