@@ -8,8 +8,8 @@ from pathlib import Path
 import yaml
 
 from factorbench.selftest import running
-from factorbench.selftest.archive import Archive, Summary
 from factorbench.selftest.base import CHECKS
+from factorbench.selftest.running import Archive, Summary
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/results.md"

@@ -173,7 +173,7 @@ def selftest(
     from factorbench.conductor.options import RunOptions
     from factorbench.hardware.host import this_host
     from factorbench.selftest import running
-    from factorbench.selftest.archive import Result
+    from factorbench.selftest.running import Result
 
     options = RunOptions.read({"out": out, "deadline": deadline, "platform": platform}, as_flags=True)
     ends_at, chosen = time.monotonic() + (options.deadline or math.inf), running.checks_in_order(only or ())

@@ -15,7 +15,7 @@ import yaml
 import factorbench
 from factorbench.design import parse, plan
 from factorbench.selftest import base, running
-from factorbench.selftest.archive import Archive, Result
+from factorbench.selftest.running import Archive, Result
 from scripts import list_gpu_checks
 from tests import support
 from tests.support import command
