@@ -10,9 +10,9 @@ from pathlib import Path
 
 from factorbench.conductor import waiting
 from factorbench.conductor.launching import environment, scratch
-from factorbench.conductor.launching.compile_caches import CompileCaches
 from factorbench.conductor.launching.node_slot import LocalPool, NodePool
 from factorbench.conductor.launching.processes import Launcher, Workloads
+from factorbench.conductor.launching.scratch import CompileCaches
 from factorbench.conductor.launching.worktrees import Worktrees
 from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring import secrets

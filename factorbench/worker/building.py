@@ -1,12 +1,16 @@
-"""Builds a job's workload, in the steps that are the same for every framework."""
+"""Imports a framework's backend, probes it and builds a job's workload, as far as all frameworks do so alike."""
 
 import contextlib
 import gc
+import json
+import platform
 from collections.abc import Collection, Iterator, Mapping
 from importlib import import_module
 from types import ModuleType
 
-from factorbench import frameworks, workloads
+import numpy as np
+
+from factorbench import frameworks, protocol, workloads
 from factorbench.errors import BadInput
 from factorbench.protocol import Job
 from factorbench.workloads.contract import Kernel, Setting, Training
@@ -46,3 +50,11 @@ def build(job: Job) -> Training | Kernel:
     if not isinstance(built, Training | Kernel):
         raise BadInput(f"{job.workload}: `build` returned {type(built).__name__}, not a factorbench.Training")
     return built
+
+
+def probe(request_json: str) -> None:
+    """Check before the first block that a framework can compute on the devices, and report its versions."""
+    framework, device_type = json.loads(request_json)
+    versions, devices = import_backend(framework).probe(device_type)
+    versions = {"python": platform.python_version(), "numpy": np.__version__, **versions}
+    protocol.answer({"versions": versions, "gpus": devices})

@@ -13,20 +13,10 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from factorbench import workloads
+from factorbench import protocol, workloads
 from factorbench.errors import BadInput
 from factorbench.protection import watching
-from factorbench.protocol import (
-    LIMITED_LINK,
-    READ_AFTER_IMPORT,
-    SOCKET_NAME,
-    TRACKERS_VARIABLE,
-    CannotCapture,
-    Channel,
-    Failed,
-    Hello,
-    Job,
-)
+from factorbench.protocol import CannotCapture, Channel, Failed, Hello, Job
 from factorbench.worker import building, loop, system
 from factorbench.worker.background import Background
 from factorbench.worker.hook.startup import _factorbench_trackers as trackers
@@ -40,7 +30,7 @@ def main(job_json: str) -> NoReturn:
     channel = Channel(socket.socket(socket.AF_UNIX))
     status = 1
     try:
-        channel.connection.connect(os.path.join(job.scratch, SOCKET_NAME))
+        channel.connection.connect(os.path.join(job.scratch, protocol.SOCKET_NAME))
         channel.send(Hello(job.rank))
         _serve(job, channel)
         status = 0
@@ -61,7 +51,7 @@ def _serve(job: Job, channel: Channel) -> None:
     system.volunteer_for_oom_kill()
     if job.network_pid is not None:
         system.join_network(job.network_pid)
-        os.environ["GLOO_SOCKET_IFNAME"] = LIMITED_LINK
+        os.environ["GLOO_SOCKET_IFNAME"] = protocol.LIMITED_LINK
     if job.view:
         parent = os.getppid()
         watching.enter(job.view)
@@ -69,9 +59,9 @@ def _serve(job: Job, channel: Channel) -> None:
         system.die_with(parent)
     os.environ.update(job.variables)
     tempfile.tempdir = None
-    if TRACKERS_VARIABLE in job.variables:
-        trackers.set_variables(job.variables[TRACKERS_VARIABLE])
-        after_import(trackers.patches(job.variables[TRACKERS_VARIABLE]))
+    if protocol.TRACKERS_VARIABLE in job.variables:
+        trackers.set_variables(job.variables[protocol.TRACKERS_VARIABLE])
+        after_import(trackers.patches(job.variables[protocol.TRACKERS_VARIABLE]))
     system.pin(job.cores)
     stepper: Stepper = building.import_backend(job.framework).start(job)
     # A full collection walks the framework's million long-lived objects, and would land in one arm's turn.
@@ -118,7 +108,7 @@ def forking_parent(request_json: str) -> None:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            for name in [name for name in os.environ if name.startswith(READ_AFTER_IMPORT)]:
+            for name in [name for name in os.environ if name.startswith(protocol.READ_AFTER_IMPORT)]:
                 del os.environ[name]
             os.environ.update(request["variables"])
             main(request["job"])

@@ -15,8 +15,8 @@ import pytest
 from factorbench import frameworks, workloads
 from factorbench.analysis.analyses import costs
 from factorbench.conductor.launching import processes
-from factorbench.conductor.launching.compile_caches import CompileCaches
 from factorbench.conductor.launching.processes import Launcher
+from factorbench.conductor.launching.scratch import CompileCaches
 from factorbench.protocol import Job
 from factorbench.store.reader import WARM_CACHE
 from factorbench.worker import building

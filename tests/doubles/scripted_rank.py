@@ -169,7 +169,7 @@ def observed(job, script):
 if __name__ == "__main__":
     parent, role, argument = sys.argv[-3:]
     system.die_with(int(parent))
-    if role == "probe":
+    if role == "building:probe":
         if json.loads(argument)[0] in os.environ.get("SCRIPTED_BROKEN", "").split():
             print("InternalError: CUDA_ERROR_INVALID_PTX\nin the first convolution", flush=True)
             os._exit(134)

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 
-_JOBS = ("probe", "torch_backend.roofs", "rank:forking_parent")
+_JOBS = ("building:probe", "torch_backend.roofs", "rank:forking_parent")
 # torch or the libraries below it read these when they load, so each set of values has a server of its own.
 _READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "MALLOC_", "LD_", "TORCH")
 _servers = {}

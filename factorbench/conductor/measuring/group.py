@@ -10,9 +10,9 @@ from pathlib import Path
 
 from factorbench.conductor.launching import environment, scratch
 from factorbench.conductor.launching.command_arm import Ended
-from factorbench.conductor.launching.compile_caches import CompileCaches
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool
+from factorbench.conductor.launching.scratch import CompileCaches
 from factorbench.conductor.launching.worktrees import Worktrees
 from factorbench.conductor.measuring import pacing, quality, secrets, stretch
 from factorbench.conductor.measuring.private_files import FileRules, MustStartAgain

@@ -97,7 +97,10 @@ def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str
     # The design's own variables are left out, so that a bad value fails only the cells that set it.
     cell = dataclasses.replace(cell, levels={"devices": cell.levels["devices"]})
     answer, tail = ask(
-        plan.host.interpreters[framework], "probe", [framework, platform], environment.for_rank(cell, inherited)
+        plan.host.interpreters[framework],
+        "building:probe",
+        [framework, platform],
+        environment.for_rank(cell, inherited),
     )
     if answer is not None and answer["gpus"] == len(cell.gpus) // cell.nodes:
         versions: dict[str, str] = answer["versions"]
