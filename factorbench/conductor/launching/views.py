@@ -19,7 +19,7 @@ from typing import Any
 import factorbench
 from factorbench.conductor import waiting
 from factorbench.protection import guard, rules, watching
-from factorbench.protection.mirror_guard import MirrorGuard
+from factorbench.protection.mirror import MirrorGuard
 from factorbench.protection.rules import OF_THE_KERNEL, Event, Preparation, Rules
 from factorbench.protocol import MIRROR_VARIABLE
 
