@@ -95,8 +95,8 @@ class Archive:
         redactor, names = Redactor(os.environ), Pseudonyms([])
 
         def cleaned(text: str) -> str:
-            for folder, stand_in in ((Path(factorbench.__file__).parents[1], "PACKAGES"), (sys.prefix, "PYTHON")):
-                text = text.replace(f"{folder}/", f"{stand_in}/")
+            for real, stand_in in ((Path(factorbench.__file__).parents[1], "PACKAGES"), (sys.prefix, "PYTHON")):
+                text = text.replace(f"{real}/", f"{stand_in}/")
             return names.text(redactor.text(text))
 
         self.summary.results[name] = result.model_copy(update={"detail": cleaned(result.detail)})
@@ -143,14 +143,11 @@ def open_archive(host: Host, gpus: Sequence[Gpu], out: Path | None, chosen: Sequ
     """Return the archive at `out`. Without one, return the latest if it lacks one of these checks, or a new one."""
     setup = _setup(host, gpus)
     if out is None:
-        stem = f"selftest-{setup.platform}"
-        numbers = [path.stem.rpartition("-")[2] for path in resume.RUNS.glob(f"{stem}-*.zip")]
-        last = max(map(int, filter(str.isdecimal, numbers)), default=0)
+        *earlier, out = resume.numbered_folders(resume.RUNS, f"selftest-{setup.platform}", ".zip")
         with contextlib.suppress(BadInput):
-            latest = Archive.read(resume.RUNS / f"{stem}-{last:03d}.zip")
-            if latest.summary.setup == setup and any(check.name not in latest.summary.results for check in chosen):
-                return latest
-        out = resume.RUNS / f"{stem}-{last + 1:03d}.zip"
+            for latest in map(Archive.read, earlier[-1:]):
+                if latest.summary.setup == setup and any(check.name not in latest.summary.results for check in chosen):
+                    return latest
     if not out.exists():
         return Archive(out, Summary(started=now(), commit=preflight.own_commit(), system=host.system, setup=setup))
     if (archive := Archive.read(out)).summary.setup != setup:

@@ -12,18 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from factorbench.errors import BadInput
-from factorbench.store import folder
+from factorbench.store import folder, records
 from factorbench.store.folder import PARTIAL
-from factorbench.store.records import (
-    DESIGN_FILE,
-    GROUPS,
-    RUN_FILE,
-    SPARE_RUN_FILE,
-    TABLES,
-    TRIALS_FILE,
-    GroupMeasurements,
-    RunRecord,
-)
+from factorbench.store.records import DESIGN_FILE, GROUPS, RUN_FILE, GroupMeasurements, RunRecord
 
 _LOCK_FILE = ".lock"
 _SPARE_DESIGN_FILE = "design.spare.yaml"
@@ -68,7 +59,7 @@ def remove_unfinished_groups(path: Path) -> None:
 
 
 def replace_record(path: Path, record: RunRecord) -> None:
-    for name in (RUN_FILE, SPARE_RUN_FILE):
+    for name in (RUN_FILE, records.SPARE_RUN_FILE):
         _replace(path / name, _json(record.model_dump(), indent=1) + "\n")
 
 
@@ -102,7 +93,7 @@ def begin(path: Path, block: int, group: str) -> tuple[int, Path]:
 
 def commit(partial: Path, measured: GroupMeasurements) -> folder.Attempt:
     sums = {}
-    for name, kind in TABLES.items():
+    for name, kind in records.TABLES.items():
         text = io.StringIO()
         rows = csv.writer(text, lineterminator="\n")
         rows.writerow(field.name for field in dataclasses.fields(kind))
@@ -110,7 +101,7 @@ def commit(partial: Path, measured: GroupMeasurements) -> folder.Attempt:
         _write(partial / f"{name}.csv", text.getvalue())
         sums[name] = folder.digest(text.getvalue().encode())
     trials = ",\n".join(_json(trial.model_dump(exclude_none=True)) for trial in measured.trials)
-    _write(partial / TRIALS_FILE, f'{{"sha256": {json.dumps(sums)},\n"trials": [\n{trials}\n]}}\n')
+    _write(partial / records.TRIALS_FILE, f'{{"sha256": {json.dumps(sums)},\n"trials": [\n{trials}\n]}}\n')
     for log in partial.rglob("*.log"):
         if not log.stat().st_size:
             log.unlink()

@@ -8,8 +8,6 @@ from collections.abc import Collection, Iterator, Mapping
 from importlib import import_module
 from types import ModuleType
 
-import numpy as np
-
 from factorbench import frameworks, protocol, workloads
 from factorbench.errors import BadInput
 from factorbench.protocol import Job
@@ -54,6 +52,9 @@ def build(job: Job) -> Training | Kernel:
 
 def probe(request_json: str) -> None:
     """Check before the first block that a framework can compute on the devices, and report its versions."""
+    # NumPy starts threads as it loads, and a rank must have a single one until it has joined its namespaces.
+    import numpy as np
+
     framework, device_type = json.loads(request_json)
     versions, devices = import_backend(framework).probe(device_type)
     versions = {"python": platform.python_version(), "numpy": np.__version__, **versions}

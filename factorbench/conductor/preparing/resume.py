@@ -198,8 +198,8 @@ def _keys(record: RunRecord) -> set[tuple[int, str]]:
     return record.due_groups() | {(block, name) for block, name in checks if block <= record.stopped.get(name, block)}
 
 
-def numbered_folders(parent: Path, stem: str) -> list[Path]:
-    """Return the existing folders named `stem-NNN` in order, followed by the next one, which does not exist yet."""
-    ends = [path.name.removeprefix(f"{stem}-") for path in parent.glob(f"{stem}-*")]
+def numbered_folders(parent: Path, stem: str, suffix: str = "") -> list[Path]:
+    """Return the existing paths named `stem-NNN` in order, followed by the next one, which does not exist yet."""
+    ends = [path.name.removeprefix(f"{stem}-").removesuffix(suffix) for path in parent.glob(f"{stem}-*{suffix}")]
     numbers = sorted(int(end) for end in ends if end.isdecimal())
-    return [parent / f"{stem}-{number:03d}" for number in [*numbers, max(numbers, default=0) + 1]]
+    return [parent / f"{stem}-{number:03d}{suffix}" for number in [*numbers, max(numbers, default=0) + 1]]
