@@ -17,7 +17,7 @@ from PIL import Image
 from benchmarks import in_process
 from benchmarks.measuring import Interval, Row, paired_ratio, verdict
 from factorbench.analysis.estimating.intervals import over_blocks
-from factorbench.conductor.launching.views import ViewRequest
+from factorbench.conductor.launching.protections import ViewRequest
 from factorbench.conductor.measuring import group as measuring
 from factorbench.conductor.measuring.private_files import FileRules
 from factorbench.store.records import Trial

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from factorbench.conductor.launching import protections, views
+from factorbench.conductor.launching import protections
 from factorbench.errors import RunFailed
 from factorbench.store.reader import attempts_of
 from tests import support
@@ -82,8 +82,8 @@ def project(request, tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("XDG_", "HF_", "TORCH_HOME", "UV_CACHE"))]:
         monkeypatch.delenv(name)
     if request.param == "overlay_without_root":
-        unrestricted = views.bare_python
-        monkeypatch.setattr(views, "bare_python", lambda code: [*RESTRICTED, "privileges", *unrestricted(code)])
+        unrestricted = protections.bare_python
+        monkeypatch.setattr(protections, "bare_python", lambda code: [*RESTRICTED, "privileges", *unrestricted(code)])
     try:
         protections.find(made.kind, str(made.folder), None)
     except RunFailed as error:

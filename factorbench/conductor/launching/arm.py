@@ -15,7 +15,7 @@ from factorbench.conductor import waiting
 from factorbench.conductor.launching import environment, failure, network, scratch
 from factorbench.conductor.launching.failure import ArmFailed
 from factorbench.conductor.launching.node_slot import NodePool, NodeSlot, SlotRequest
-from factorbench.conductor.launching.views import ViewReport, ViewRequest
+from factorbench.conductor.launching.protections import ViewReport, ViewRequest
 from factorbench.conductor.launching.worktrees import Worktree
 from factorbench.design import factors
 from factorbench.design.factors.base import Cell

@@ -13,8 +13,7 @@ from typing import Protocol
 
 from factorbench.conductor.launching import command_output, environment, failure, processes
 from factorbench.conductor.launching.processes import Launcher, Process
-from factorbench.conductor.launching.protections import Views
-from factorbench.conductor.launching.views import View, ViewReport, ViewRequest
+from factorbench.conductor.launching.protections import View, ViewReport, ViewRequest, Views
 from factorbench.hardware import gpus
 from factorbench.hardware.usage import Usage
 from factorbench.protocol import ARM_VARIABLE, CONTROL_VARIABLE, SOCKET_NAME, TRACKERS_VARIABLE, TRUNCATION_MARK, Job

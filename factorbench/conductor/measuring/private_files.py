@@ -10,8 +10,7 @@ from typing import cast, get_args
 
 from factorbench.conductor import progress
 from factorbench.conductor.launching import protections
-from factorbench.conductor.launching.protections import SCRATCH_VARIABLE
-from factorbench.conductor.launching.views import ViewReport, ViewRequest
+from factorbench.conductor.launching.protections import SCRATCH_VARIABLE, ViewReport, ViewRequest
 from factorbench.design import scripts
 from factorbench.design.factors.base import Cell
 from factorbench.design.model import Design
