@@ -12,8 +12,8 @@ from typing import Any
 
 import pandas as pd
 
+from factorbench.links.choosing import NAMED
 from factorbench.links.curve import OneDeviceStep
-from factorbench.links.named import NAMED
 
 _PARAMETERS = {"ResNet-50": 25.6e6, "SSD300": 22.9e6, "BERT-base": 109e6, "BERT-large": 335e6}
 _PARAMETERS |= {"GNMT": 159.6e6, "Transformer": 210.8e6}

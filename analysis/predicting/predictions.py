@@ -16,8 +16,8 @@ from factorbench.analysis.estimating import intervals
 from factorbench.design import values
 from factorbench.errors import BadInput, read_option
 from factorbench.links import choosing
+from factorbench.links.choosing import NAMED
 from factorbench.links.curve import Link, OneDeviceStep, at_rate, ring_share
-from factorbench.links.named import NAMED
 from factorbench.readers import json_text
 from factorbench.store import limited_by
 from factorbench.store.reader import Run, counted_trials, details, in_words, main_trials

@@ -11,8 +11,8 @@ import pandas as pd
 from factorbench.analysis.predicting import predictions
 from factorbench.analysis.predicting.predictions import TARGET_EFFICIENCY, device_counts
 from factorbench.analysis.presenting import style
+from factorbench.links.choosing import NAMED
 from factorbench.links.curve import at_rate
-from factorbench.links.named import NAMED
 from factorbench.store.reader import Run
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from types import FrameType
 import typer
 
 import factorbench
-from factorbench.cli import analysing, inspecting, output, planning, predicting, releasing, running
+from factorbench.cli import analysing, inspecting, output, planning, predicting, running
 from factorbench.errors import BadInput, RunFailed
 
 app = typer.Typer(
@@ -31,8 +31,8 @@ app.command()(inspecting.read)
 app.command()(inspecting.doctor)
 app.command()(inspecting.selftest)
 app.command()(inspecting.diff)
-app.command()(releasing.release)
-app.command()(releasing.verify)
+app.command()(inspecting.release)
+app.command()(inspecting.verify)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,4 +1,4 @@
-"""The commands that look at files and hosts: `read`, `doctor`, `selftest` and `diff`."""
+"""The commands that read, check and package what exists: `read`, `doctor`, `selftest`, `diff`, `release`, `verify`."""
 
 import json
 import math
@@ -14,10 +14,11 @@ import typer
 from factorbench.cli import output, planning
 from factorbench.cli.output import Json
 from factorbench.cli.threads import one_blas_thread
-from factorbench.errors import BadInput
+from factorbench.errors import BadInput, RunFailed
 
 _MAX_ROWS = 200
 _JSON_ONLY = ("launches", "dmon_samples", "query_gpu_samples", "rocm_smi_samples", "epochs", "links", "traced_devices")
+_MAX_FAULTS = 20
 
 
 def _shown(value: object) -> str:
@@ -210,3 +211,26 @@ def selftest(
         totals = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
         print(f"\n{totals}. Archive: {archive.path}")
     raise typer.Exit(1 if counts["failed"] else 0)
+
+
+def release(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    anonymize: Annotated[bool, typer.Option("--anonymize", help="Give hosts, users and folders pseudonyms.")] = False,
+    author: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For CITATION.cff; may be repeated.")] = None,
+) -> None:
+    """Write raw data, tidy tables, a data package and checksums, for peer review."""
+    from factorbench.analysis.release import write
+
+    first_line, *warnings = write.write(runs, out, anonymize, author or [])
+    output.warn(warnings)
+    print(f"{first_line}\n{out.absolute()}")
+
+
+def verify(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A release.")]) -> None:
+    """Check a release's sums, and derive its evidence, tables and statements again from its raw data."""
+    from factorbench.analysis.release import verify as checking
+
+    if faults := checking.faults(folder):
+        raise RunFailed("\n  ".join([f"{folder} does not verify ({len(faults)} faults):", *faults[:_MAX_FAULTS]]))
+    print(f"{folder} verifies: its sums hold, and its evidence, tables and statements follow from its raw data.")

@@ -178,7 +178,7 @@ def list_all(as_json: Json = False) -> None:
     from factorbench import workloads
     from factorbench.design import factors, parse, plan
     from factorbench.hardware.host import this_host
-    from factorbench.links.named import NAMED
+    from factorbench.links.choosing import NAMED
 
     host = this_host()
     designs = []

@@ -26,7 +26,7 @@ def predict(
     from factorbench.analysis import findings
     from factorbench.analysis.analyses import predictions as analysis
     from factorbench.analysis.predicting import predictions
-    from factorbench.links.named import NAMED
+    from factorbench.links.choosing import NAMED
     from factorbench.store import shown
     from factorbench.store.reader import damage_of
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from factorbench import analysis
 from factorbench.errors import BadInput
-from factorbench.links.named import NAMED
+from factorbench.links.choosing import NAMED
 from tests.support import RAW, command
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorbench.links import choosing
+from factorbench.links.choosing import NAMED
 from factorbench.links.curve import Link
-from factorbench.links.named import NAMED
 
 MIB = 1 << 20
 

@@ -12,8 +12,8 @@ from factorbench.frameworks import TORCH
 from factorbench.hardware import topology
 from factorbench.hardware.host import Host
 from factorbench.links import choosing
+from factorbench.links.choosing import NAMED
 from factorbench.links.curve import ring_share
-from factorbench.links.named import NAMED
 from factorbench.protocol import EMULATED, EXCHANGED_BYTES, LINK_COUNTERS, NO_STAND_IN
 from factorbench.readers.nccl_log import NcclLog
 
