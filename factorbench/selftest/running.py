@@ -30,6 +30,7 @@ from factorbench.errors import BadInput, RunFailed, unknown
 from factorbench.hardware import topology, usage
 from factorbench.hardware.host import Host
 from factorbench.hardware.topology import Gpu
+from factorbench.selftest import of_factors, of_scripts, of_times  # noqa: F401
 from factorbench.selftest.base import CHECKS, Check, Failed, Skipped, Tester
 from factorbench.store import folder
 from factorbench.store.redaction import Redactor
