@@ -14,10 +14,10 @@ from pathlib import Path
 import pandas as pd
 
 from factorbench.errors import BadInput, unknown
-from factorbench.readers import grid, numbers
+from factorbench.readers import grid
 from factorbench.readers import text as text_files
 from factorbench.readers.grid import Grid, Row
-from factorbench.readers.reading import MAX_NAMES
+from factorbench.readers.reading import MAX_NAMES, MISSING, column_of_numbers
 
 UNSET = "(unset)"
 ONE_PROCESS = (
@@ -121,7 +121,7 @@ def read(
                 left_out.setdefault(reason, []).append(place)
                 continue
             for name in values:
-                if cells[name].casefold() not in numbers.MISSING:
+                if cells[name].casefold() not in MISSING:
                     cells[name] += export.unit(header[columns[name]], named)
             if export.has_unset_options and (empty := [name for name in labels if not cells[name]]):
                 cells |= dict.fromkeys(empty, UNSET)
@@ -130,7 +130,7 @@ def read(
             ignored.append(place)
             continue
         _check_shape(place, row, header, cells, labels, max(columns.values()))
-        if any(cells[name].casefold() in numbers.MISSING for name in values):
+        if any(cells[name].casefold() in MISSING for name in values):
             missing.append(place)
         # A row without its number stays, since the first level is the baseline.
         places.append(place)
@@ -150,8 +150,8 @@ def read(
     mark = "."
     for name in values:
         placed = zip(places, kept.pop(name), strict=True)
-        cells = {place: cell for place, cell in placed if cell.casefold() not in numbers.MISSING}
-        parsed, mark = numbers.parse(cells, name, source.usual_decimal, decimal)
+        cells = {place: cell for place, cell in placed if cell.casefold() not in MISSING}
+        parsed, mark = column_of_numbers(cells, name, source.usual_decimal, decimal)
         frame[name] = pd.Series(parsed, list(cells))
     for name in labels:
         frame[name] = _normalized(kept[name], mark)

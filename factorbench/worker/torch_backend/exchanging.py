@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,12 +40,9 @@ class ExchangeTrainer(Trainer):
         assert training.split_for_exchange is not None
         self._all_parameters = sum(parameter.numel() for parameter in training.model.parameters())
         self._exchanged_bytes = 0
-        exchange = ALONE if peers.is_alone else Exchange(job.rank, job.devices, self._all_to_all)
+        exchange = ALONE if peers.is_alone else Exchange(job.rank, job.devices, partial(_AllToAll.apply, self._send))
         self._own = set(training.split_for_exchange(exchange))
         super().__init__(training, job, peers)
-
-    def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Any:
-        return _AllToAll.apply(self._send, rows, sent, received)
 
     def _send(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
