@@ -1,20 +1,24 @@
-"""The commands `read`, `doctor` and `diff`."""
+"""The commands that read, check and package what exists: `read`, `doctor`, `selftest`, `diff`, `release`, `verify`."""
 
 import json
+import math
 import os
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from factorbench.cli import output
+from factorbench.cli import output, planning
 from factorbench.cli.output import Json
 from factorbench.cli.threads import one_blas_thread
-from factorbench.errors import BadInput
+from factorbench.errors import BadInput, RunFailed
 
 _MAX_ROWS = 200
 _JSON_ONLY = ("launches", "dmon_samples", "query_gpu_samples", "rocm_smi_samples", "epochs", "links", "traced_devices")
+_MAX_FAULTS = 20
 
 
 def _shown(value: object) -> str:
@@ -136,7 +140,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two runs, hosts or MLPerf systems: the gap, and everything else that differs."""
-    from factorbench.analysis.comparing import comparison
+    from factorbench.analysis import comparison
 
     result = comparison.compare(comparison.read_side(a), comparison.read_side(b))
     output.warn(result.warnings)
@@ -155,3 +159,78 @@ def diff(
     if result.design:
         print(f"\nThis design would test it on one host (--out saves it):\n\n{result.design}")
     return None
+
+
+def selftest(
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The archive. The same one again resumes.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run the checks whose names begin so. Repeat it for more.")
+    ] = None,
+    deadline: Annotated[str | None, typer.Option(metavar="10m", help="End within this time, and resume later.")] = None,
+    platform: planning.Platform = None,
+    as_json: Json = False,
+) -> None:
+    """Try every path that this host can run, and leave an archive for a bug report. Exits with 1 if a check fails."""
+    from factorbench.conductor.options import RunOptions
+    from factorbench.hardware.host import this_host
+    from factorbench.selftest import running
+    from factorbench.selftest.running import Result
+
+    options = RunOptions.read({"out": out, "deadline": deadline, "platform": platform}, as_flags=True)
+    ends_at, chosen = time.monotonic() + (options.deadline or math.inf), running.checks_in_order(only or ())
+    gpus = running.gpus_to_test(host := this_host(), options.platform)
+    archive = running.open_archive(host, gpus, options.out, chosen)
+    results, setup = archive.summary.results, archive.summary.setup
+    unreached = Result(status="skipped", detail="the deadline came first; the same command goes on from here")
+
+    def show(name: str) -> None:
+        result = results.get(name, unreached)
+        line = f"{result.status:8} {name}" + (f": {result.detail}" if result.detail else "")
+        output.tell(line) if as_json else print(line, flush=True)
+
+    place = " and ".join(dict.fromkeys(setup.gpus)) or f"the CPU ({setup.cpu}), which proves nothing about a GPU"
+    output.tell(f"Testing on {place}. The results go to {archive.path}")
+    left = [check for check in chosen if check.name not in results or results[check.name].status == "failed"]
+    for check in chosen:
+        if check in left:
+            results.pop(check.name, None)
+        else:
+            show(check.name)
+    try:
+        running.run(host, gpus, left, archive, ends_at, show)
+    except KeyboardInterrupt:
+        output.tell("Interrupted. The same command goes on from here.")
+        raise typer.Exit(130) from None
+    for check in (check for check in chosen if check.name not in results):
+        show(check.name)
+    rows = [{"check": check.name, "claim": check.claim, **dict(results.get(check.name, unreached))} for check in chosen]
+    counts = Counter(row["status"] for row in rows)
+    if as_json:
+        output.print_json({"platform": setup.platform, "archive": str(archive.path), "checks": rows})
+    else:
+        totals = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+        print(f"\n{totals}. Archive: {archive.path}")
+    raise typer.Exit(1 if counts["failed"] else 0)
+
+
+def release(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    anonymize: Annotated[bool, typer.Option("--anonymize", help="Give hosts, users and folders pseudonyms.")] = False,
+    author: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For CITATION.cff; may be repeated.")] = None,
+) -> None:
+    """Write raw data, tidy tables, a data package and checksums, for peer review."""
+    from factorbench.analysis.release import write
+
+    first_line, *warnings = write.write(runs, out, anonymize, author or [])
+    output.warn(warnings)
+    print(f"{first_line}\n{out.absolute()}")
+
+
+def verify(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A release.")]) -> None:
+    """Check a release's sums, and derive its evidence, tables and statements again from its raw data."""
+    from factorbench.analysis.release import verify as checking
+
+    if faults := checking.faults(folder):
+        raise RunFailed("\n  ".join([f"{folder} does not verify ({len(faults)} faults):", *faults[:_MAX_FAULTS]]))
+    print(f"{folder} verifies: its sums hold, and its evidence, tables and statements follow from its raw data.")

@@ -225,7 +225,7 @@ for precision in ("tf32", "fp32", "tf32", "fp16"):
 def test_a_kernel_is_first_called_in_its_first_step_and_not_when_it_is_built():
     import torch
 
-    from factorbench.worker.torch_backend.kernel import KernelStepper
+    from factorbench.worker.torch_backend import KernelStepper
     from factorbench.worker.torch_backend.peers import Peers
     from tests.in_torch import Operations, built
 
@@ -327,13 +327,13 @@ def test_an_nccl_variable_is_compared_as_nccl_echoes_it(variable, level, echo, e
 @pytest.mark.framework
 def test_tensorflows_tf32_probe_uses_a_filter_that_cudnn_gets(monkeypatch):
     tf = support.needs_tensorflow_here()
-    from factorbench.worker.tensorflow_backend import read_back
+    from factorbench.worker.tensorflow_backend import trainer
 
     shapes, convolve = [], tf.nn.conv2d
     monkeypatch.setattr(
         tf.nn, "conv2d", lambda x, filters, *rest: shapes.append(filters.shape) or convolve(x, filters, *rest)
     )
-    assert read_back.rounds_to_tf32("/CPU:0") == {"matmul": False, "convolution": False}
+    assert trainer.rounds_to_tf32("/CPU:0") == {"matmul": False, "convolution": False}
     assert [tuple(shape[:2]) for shape in shapes] == [(3, 3)]
 
 

@@ -19,16 +19,16 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists
 # The interpreter has no GPU timer, so a clock that ticks once for each reading takes its place.
 INTERPRETED = """
 import itertools, json, torch, triton.language as tl
-from factorbench.worker.torch_backend.stand_in import on_gpu
+from factorbench.worker.torch_backend import stand_in_kernel
 
 ticks = itertools.count(step=1000)
-on_gpu.clock_nanoseconds = lambda: tl.full((), next(ticks), tl.int64)
+stand_in_kernel.clock_nanoseconds = lambda: tl.full((), next(ticks), tl.int64)
 results = []
 for dtype, values, words in [(torch.float32, 1000, 750), (torch.float16, 1001, 250), (torch.float32, 3, 0)]:
     message = torch.randn(values).to(dtype)
     message[0] = float("nan")
     before, totals = message.clone(), torch.zeros(3, 4, dtype=torch.int64)
-    on_gpu.emulated_all_reduce[(3,)](message, totals, message.nbytes, words, 100_000, 0, 64)
+    stand_in_kernel.emulated_all_reduce[(3,)](message, totals, message.nbytes, words, 100_000, 0, 64)
     unchanged = torch.equal(message.view(torch.uint8), before.view(torch.uint8))
     results.append({"unchanged": unchanged, "totals": totals.T.tolist()})
 print(json.dumps(results))
@@ -44,13 +44,15 @@ def test_the_kernel_compiles_and_keeps_its_timer_and_its_traffic(capability, dty
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from factorbench.worker.torch_backend.stand_in import on_gpu
+    from factorbench.worker.torch_backend import stand_in_kernel
 
     signature = {"message": f"*{dtype}", "totals": "*i64", "message_bytes": "i64", "words": "i64"}
     signature |= {"nanoseconds": "i64", "zero": "i32", "chunk_words": "constexpr"}
     aligned = {(0,): [["tt.divisibility", 16]]}
-    source = ASTSource(on_gpu.emulated_all_reduce, signature, {"chunk_words": on_gpu.CHUNK_WORDS}, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": on_gpu.WARPS})
+    source = ASTSource(
+        stand_in_kernel.emulated_all_reduce, signature, {"chunk_words": stand_in_kernel.CHUNK_WORDS}, aligned
+    )
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": stand_in_kernel.WARPS})
     assert compiled.asm["cubin"]
     assert f"sm_{capability}" in compiled.asm["ptx"]
     # The timer is read at the start, before and inside the waiting loop, and at the end.

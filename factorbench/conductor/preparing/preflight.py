@@ -97,7 +97,10 @@ def _probe(framework: str, plan: Plan, inherited: Mapping[str, str]) -> dict[str
     # The design's own variables are left out, so that a bad value fails only the cells that set it.
     cell = dataclasses.replace(cell, levels={"devices": cell.levels["devices"]})
     answer, tail = ask(
-        plan.host.interpreters[framework], "probe", [framework, platform], environment.for_rank(cell, inherited)
+        plan.host.interpreters[framework],
+        "building:probe",
+        [framework, platform],
+        environment.for_rank(cell, inherited),
     )
     if answer is not None and answer["gpus"] == len(cell.gpus) // cell.nodes:
         versions: dict[str, str] = answer["versions"]
@@ -151,7 +154,7 @@ def probe_host(host: Host, inherited: Mapping[str, str]) -> dict[str, list[float
         for _ in range(PROBE_LAUNCHES):
             answer, tail = ask(
                 host.interpreters[TORCH.name],
-                "torch_backend.host_probes",
+                "torch_backend.roofs:probe_host",
                 [f"gpu{gpu.index}" for gpu in gpus],
                 variables,
             )

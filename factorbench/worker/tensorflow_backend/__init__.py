@@ -16,8 +16,7 @@ import tensorflow as tf
 from factorbench.protocol import Job
 from factorbench.worker import building
 from factorbench.worker.stepper import Stepper
-from factorbench.worker.tensorflow_backend import read_back
-from factorbench.worker.tensorflow_backend.trainer import Trainer
+from factorbench.worker.tensorflow_backend.trainer import Trainer, dump_flags
 from factorbench.workloads.contract import Training
 
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
@@ -33,14 +32,14 @@ _APPLIED_LEVELS: building.AppliedLevels = {
 
 def start(job: Job) -> Stepper:
     building.check_levels(job, _APPLIED_LEVELS)
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {read_back.dump_flags(job.scratch)}".strip()
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {dump_flags(job.scratch)}".strip()
     tf.config.threading.set_intra_op_parallelism_threads(job.threads * job.local_devices)
     # A replica that waits in a collective holds a thread, so each needs one of its own and a spare.
     tf.config.threading.set_inter_op_parallelism_threads(2 * job.local_devices)
     tf.config.experimental.enable_tensor_float_32_execution(job.levels["precision"] == "tf32")
     tf.config.optimizer.set_jit(False)
     keras.mixed_precision.set_global_policy(_POLICIES.get(job.levels["precision"], "float32"))
-    strategy = _across_nodes(job) if job.addresses else _on_one_node(job)
+    strategy = _strategy(job)
     keras.utils.set_random_seed(job.seed)
     with strategy.scope():
         training = building.build(job)
@@ -48,12 +47,10 @@ def start(job: Job) -> Stepper:
         return Trainer(training, job, strategy)
 
 
-def _on_one_node(job: Job) -> Any:
-    return tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
-
-
-def _across_nodes(job: Job) -> Any:
-    """Return the multi-node strategy. It takes every visible GPU, and must be made before the runtime starts."""
+def _strategy(job: Job) -> Any:
+    if not job.addresses:
+        return tf.distribute.MirroredStrategy(_devices(job.platform, job.devices)[: job.devices])
+    # The multi-node strategy takes every visible GPU, and must be made before the runtime starts.
     os.environ["TF_CONFIG"] = json.dumps(
         {"cluster": {"worker": job.addresses}, "task": {"type": "worker", "index": job.rank}}
     )
