@@ -1,20 +1,18 @@
-"""A torch script that knows nothing of factorbench: `python planted_script.py PASSES START_UP_SECONDS`.
+"""A torch script that knows nothing of factorbench: `python planted_script.py PASSES START_UP_SECONDS STEPS`.
 
-A step is PASSES forward and backward passes and one cheap update, so 21 passes take 5% longer than 20. The script keeps
-a core busy until START_UP_SECONDS after it began, then takes a fixed number of steps, and prints how long they took.
+A step runs its batch through the model PASSES times and makes one cheap update, so 21 passes take 5% longer than 20.
+The script keeps a core busy until START_UP_SECONDS after it began, then takes its steps, and prints how long they took.
 """
 
 import sys
 import time
-
-_STEPS = 300
 
 
 def main() -> None:
     begun = time.perf_counter()
     import torch
 
-    passes, start_up_seconds = int(sys.argv[1]), float(sys.argv[2])
+    passes, start_up_seconds, steps = int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
@@ -24,10 +22,10 @@ def main() -> None:
         pass
 
     begun = time.perf_counter()
-    for _ in range(_STEPS):
+    for _ in range(steps):
         optimizer.zero_grad()
-        for _ in range(passes):
-            (torch.nn.functional.mse_loss(model(inputs), targets) / passes).backward()
+        outputs = torch.stack([model(inputs) for _ in range(passes)]).mean(dim=0)
+        torch.nn.functional.mse_loss(outputs, targets).backward()
         optimizer.step()
     print(time.perf_counter() - begun)
 

@@ -142,8 +142,8 @@ def _follow(
         for launch in together:
             follower.begin(launch)
         while chosen := follower.next_turn([launch for launch in together if not launch.has_ended]):
-            launch, turn = chosen
-            follower.add(launch, launch.take(turn))
+            behind: Any = chosen[0]
+            follower.add(behind, behind.take(chosen[1]))
     return follower.conclude()
 
 

@@ -9,7 +9,7 @@ from factorbench.analysis.estimating import diagnostics, variance
 from factorbench.analysis.findings import Analysis, Findings, Picture, Table, once
 from factorbench.analysis.presenting import style
 from factorbench.analysis.presenting.columns import WORKLOAD, Columns, percent, scaled
-from factorbench.store.reader import in_words, main_trials
+from factorbench.store.reader import counts_of, in_words, main_trials
 
 _MAX_DRAWN_CELLS = 7
 
@@ -18,6 +18,8 @@ _MAX_DRAWN_CELLS = 7
 def _turn_logs(findings: Findings) -> pd.DataFrame:
     """Return a row for each turn, with its `workload`, `cell`, `launch`, `turn`, and log time for a unit as `y`."""
     run, trials = findings.run, main_trials(findings.run)
+    # An unchanged script's turns hold different parts of its training, so they are not repeats of each other.
+    trials = trials[~trials.workload.isin(list(counts_of(run)))]
     known = trials[["trial", "workload"]].assign(cell=in_words(trials, run.factors) or "")
     turns = known.merge(run.turns[["trial", "turn", "seconds", "units"]]).rename(columns={"trial": "launch"})
     return turns.assign(y=np.log((turns.seconds / turns.units).to_numpy(float)))

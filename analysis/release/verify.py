@@ -24,7 +24,7 @@ from factorbench.readers import json_text
 from factorbench.store import evidence
 from factorbench.store.folder import DAMAGE
 from factorbench.store.reader import Run, attempts_of, damage_of, record_of
-from factorbench.store.records import RUN_FILE
+from factorbench.store.records import RUN_FILE, Training
 
 Columns = dict[str, list[str]]
 """A CSV file's cells as text, under the names of their columns."""
@@ -238,6 +238,7 @@ def _run_faults(root: Path, name: str, run: Run) -> Iterator[str]:
     yield from (f"runs/{name}/{damage}" for damage in damage_of(run))
     scripts = root / "workloads" / name
     totals = run.turns.groupby("trial")[["seconds", "units", "steps"]].sum().to_dict("index")
+    steps = run.steps.groupby("trial").step_seconds.agg(list).to_dict()
     copied = {file: digest for copy, file, digest in formats.scripts(record_of(run)) if (scripts / copy).exists()}
     for attempt in attempts_of(run):
         for trial in attempt.trials:
@@ -252,10 +253,19 @@ def _run_faults(root: Path, name: str, run: Run) -> Iterator[str]:
                 for total in ("seconds", "units", "steps")
             ):
                 yield f"{place}'s totals are not those of its turns"
+            if trial.training and not _follows_from_steps(trial.training, steps.get(trial.trial, [])):
+                yield f"{place}'s training is not that of its steps"
             for factor, derived in evidence.derive(trial, attempt.folder / trial.trial.rpartition("/")[2]).items():
                 recorded = trial.evidence[factor].status if factor in trial.evidence else "nothing"
                 if derived.status != recorded:
                     yield f"{place} records {factor} as {recorded}, but its logs give {derived.status}"
+
+
+def _follows_from_steps(training: Training, step_seconds: list[float]) -> bool:
+    timed = step_seconds[training.first_step - training.untimed_steps - 1 : training.last_step - training.untimed_steps]
+    # The rows are rounded to a tenth of a microsecond.
+    is_as_long = math.isclose(sum(timed), training.seconds - training.last_seconds, abs_tol=1e-7 * len(timed))
+    return is_as_long and len(timed) == training.counts["steps"]
 
 
 def _copy_faults(root: Path, name: str, run: Run) -> Iterator[str]:

@@ -24,6 +24,7 @@ MEANINGS: dict[Count, Meaning] = {
     "loaded_examples": Meaning("example", "examples", "the examples that the DataLoader gave"),
     "tokens": Meaning("token", "tokens", "the tokens that the model was given"),
     "model_examples": Meaning("example", "examples", "the examples that the model was given"),
+    "distinct_examples": Meaning("distinct_example", "distinct examples", "the distinct examples in each step"),
     "matrix_rows": Meaning("row", "rows", "the rows of the input of the first matmul or convolution"),
     "backward_passes": Meaning("batch", "batches", "the batches, one for each backward pass"),
     "other_updates": Meaning("other_update", "other updates", "the steps of the other optimizers"),
@@ -116,6 +117,9 @@ def _of_model(seen: _Seen) -> list[Count]:
     if seen.differs("other_updates", per="steps"):
         # Nothing tells a pass over new examples from one that goes over the same ones for another optimizer.
         return [best, "steps", "other_updates"]
+    if seen.differs("distinct_examples", per="model_examples"):
+        # A tensor that is given again within a step may be the same examples, or stand in for further ones.
+        return [best, "distinct_examples"]
     if seen.arithmetic_spread(best) > max(_SAME_ARITHMETIC_RATIO, seen.arithmetic_spread("steps")):
         # The arms' steps are more alike than their examples, as when one calls the model for each example in turn.
         return ["steps", best]

@@ -14,6 +14,7 @@ Count = Literal[
     "other_updates",
     "loaded_examples",
     "model_examples",
+    "distinct_examples",
     "matrix_rows",
     "tokens",
     "environment_steps",

@@ -54,3 +54,7 @@ def test_each_arm_gets_its_ratio_and_its_scorecard_in_80_columns(tmp_path, monke
     assert all(trial.training.ended for trial in stored_trials(factorbench.load(tmp_path / "run")))
     assert command("release", tmp_path / "run", "--out", tmp_path / "release").status == 0
     assert command("verify", tmp_path / "release").status == 0
+    (trials,) = (tmp_path / "run").glob("groups/*/trials.json")
+    trials.write_text(trials.read_text().replace('"first_step":5', '"first_step":9'))
+    command("release", tmp_path / "run", "--out", tmp_path / "changed")
+    assert "training is not that of its steps" in command("verify", tmp_path / "changed").err

@@ -56,6 +56,15 @@ def accumulation():
 
 
 @loop
+def the_same_tensor_twice():
+    (model, optimizer), batch = model_and_optimizer(), rows()
+    for _ in range(ITERATIONS):
+        model(batch).mean().backward()
+        model(batch).mean().backward()
+        optimizer.step()
+
+
+@loop
 def first_optimizer_on_every_other_batch():
     (first, rarely), (second, always) = model_and_optimizer(), model_and_optimizer()
     for number in range(ITERATIONS):

@@ -53,6 +53,11 @@ CASES = {
         arm(model_examples=800, environment_steps=80),
         ["environment_steps", "model_examples"],
     ),
+    "the same tensor once more": (
+        arm(model_examples=1600, distinct_examples=800),
+        arm(model_examples=2400, distinct_examples=800),
+        ["model_examples", "distinct_examples"],
+    ),
     "no backward pass": (arm(backward_passes=0), arm(), ["steps"]),
 }
 

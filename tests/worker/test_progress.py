@@ -12,6 +12,7 @@ PLAIN = {"steps": 12, "backward_passes": 12, "model_examples": 96}
 LOADED = {"loaded_examples": 96, "epochs": round(12 / 13, 6)}
 EXPECTED = {
     "accumulation": {"steps": 12, "backward_passes": 36, "model_examples": 288},
+    "the_same_tensor_twice": {"steps": 12, "backward_passes": 24, "model_examples": 192},
     "first_optimizer_on_every_other_batch": PLAIN,
     "gan": LOADED | {"steps": 12, "other_updates": 12, "backward_passes": 24, "model_examples": 192},
     "two_passes_of_sam": PLAIN,
@@ -39,6 +40,10 @@ def test_each_kind_of_loop_gives_its_steps_and_its_progress():
     done = subprocess.run([sys.executable, DOUBLES / "loops.py"], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     counted = json.loads(done.stdout)
+    repeating = {
+        name for name, (totals, _) in counted.items() if totals.pop("distinct_examples") < totals["model_examples"]
+    }
+    assert repeating == {"the_same_tensor_twice"}
     assert {name: totals for name, (totals, _) in counted.items()} == EXPECTED
     assert {name: unclear for name, (_, unclear) in counted.items() if unclear} == {
         "padded_tokens": ["tokens"],

@@ -67,6 +67,13 @@ class Window:
     otherwise: tuple[int, int] | None = None
     """The steps that would be right if something that was seen only once has been taken for the wrong thing."""
 
+    def within(self, steps: int) -> "Window":
+        """Return the part of the window that a launch of so many steps has taken, in whole cycles if it can."""
+        if steps >= self.end:
+            return self
+        first = min(self.first, steps - 1)
+        return _regular(first, steps, self.cycle) if self.is_regular else replace(self, first=first, end=steps)
+
 
 def windows(arms: Sequence[Steps], in_turns: bool) -> list[Window]:
     """Return each arm's whole cycles of the phase that goes on."""

@@ -28,6 +28,8 @@ _LONGEST_LOOK = 5
 """The multiple of the horizon up to which a look goes on for an epoch's end, or to see whether something recurs."""
 _LONGEST_ALONE = 2
 """The multiple of the first arm's time for which a later one may train, to get as far, when they run one at a time."""
+_EXIT_SECONDS = 8
+"""The time that the last turns and the exits of a block may need."""
 _TURNS_IN_A_LOOK, _MAX_TURN_STEPS = 240, 5000
 _ENDING_SHARE = 1.1
 """An arm goes on for this multiple of the progress at which another ended, since it is probably about to end too."""
@@ -124,6 +126,8 @@ class Follower:
         history = self.histories[trial]
         if self._timing.rounds or not self._is_look:
             target = self._target_steps(trial)
+            if self._must_stop_early(trial):
+                return 1
             # An arm that trains to its end is ordered by its progress, which this keeps below 1.
             progress = history.totals[self._count()]
             return (len(history.step_seconds) + trial.steps_sent) / target if target < math.inf else -1 / (1 + progress)
@@ -143,6 +147,14 @@ class Follower:
         longest_seconds = max(past.seconds for other, past in self.histories.items() if other is not trial)
         too_long = history.seconds > _LONGEST_ALONE * max(longest_seconds, self._horizon.seconds)
         return 1 if too_long and self._horizon.unit == "seconds" else history.totals[count] / (goal or 1)
+
+    def _must_stop_early(self, trial: LiveTrial) -> bool:
+        """Return whether the deadline is about to cost the whole block, although whole cycles have been timed."""
+        window = self.lesson and self.lesson.windows.get(_key(trial))
+        if not window or not window.is_regular or waiting.seconds_left() > _EXIT_SECONDS:
+            return False
+        timed_steps = len(self.histories[trial].step_seconds) - window.first
+        return timed_steps >= max(window.cycle or 1, (window.end - window.first) / 4)
 
     def _share_of_horizon(self, live: Sequence[LiveTrial]) -> float:
         histories, horizon = [self.histories[trial] for trial in live], self._horizon
@@ -201,7 +213,10 @@ class Follower:
         count = self._count()
         if self.lesson:
             everything = cycles.Window(0, max(len(history.step_seconds) for history in self.histories.values()))
-            windows = [self.lesson.windows.get(_key(trial), everything) for trial in trials]
+            windows = [
+                self.lesson.windows.get(_key(trial), everything).within(len(self.histories[trial].step_seconds))
+                for trial in trials
+            ]
             are_whole = [_key(trial) not in self.lesson.windows for trial in trials]
         else:
             windows = self._windows(trials)

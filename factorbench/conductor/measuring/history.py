@@ -70,7 +70,7 @@ class History:
     ) -> Training:
         """`reach` is the progress that all arms made. `exit_seconds` is given if the training is timed to its end."""
         steps, counted = self.steps(count, 0), self.counted()
-        first, end = min(window.first, len(self.step_seconds) - 1), min(window.end, len(self.step_seconds))
+        first, end = window.first, window.end
         seconds, usual_seconds = (
             math.fsum(self.step_seconds[first:end]),
             statistics.median(self.step_seconds[first:end]),

@@ -5,6 +5,7 @@
 
 import functools
 import sys
+import weakref
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -92,6 +93,10 @@ class ModelInputs:
         self._hook: RemovableHandle | None = None
         self._calls = 0
         self._rows = self._tokens = 0
+        self._given: weakref.ref[Tensor] | None = None
+        self._version = 0
+        self.is_repeated = False
+        """Whether the last pass was given the very tensor of the pass before it."""
         self.row_counts: Counter[int] = Counter()
         self.lengths: Counter[int] = Counter()
         self.is_padded: bool | None = None
@@ -115,14 +120,15 @@ class ModelInputs:
         self._calls += 1
         given = next((tensor for tensor in tensors_in(arguments) if tensor.dim()), None)
         is_model = given is not None and next(module.parameters(), None) is not None
-        if is_model and given is not None and torch.is_grad_enabled():
+        if is_model and given is not None and torch.is_grad_enabled() and not given.is_inference():
             self._read(given)
         # A validation or a rollout is not watched to its end.
         if (is_model and self._rows) or self._calls > _MAX_WATCHED_CALLS:
             self.stop()
 
     def _read(self, given: Tensor) -> None:
-        self._rows = len(given)
+        self.is_repeated = self._given is not None and self._given() is given and self._version == given._version
+        self._given, self._version, self._rows = weakref.ref(given), given._version, len(given)
         self.row_counts[self._rows] += 1
         is_ids = given.dtype in (torch.int32, torch.int64) and given.dim() == 2
         self._tokens = given.numel() if is_ids and given.shape[1] >= _MIN_SEQUENCE_LENGTH else 0

@@ -29,7 +29,7 @@ from factorbench.worker.own_loop import CUT_SHORT_STATUS, OwnLoop
 
 _MAX_LOSSES = 4096
 """The most losses that are kept for one step, since a program may stop updating and go on taking gradients."""
-_OF_A_PASS: tuple[Count, ...] = ("backward_passes", "model_examples", "tokens")
+_OF_A_PASS: tuple[Count, ...] = ("backward_passes", "model_examples", "distinct_examples", "tokens")
 _OPTIMIZER_FILE = inspect.getfile(Optimizer)
 _not_compiled: Any = torch.compiler.disable
 
@@ -118,7 +118,9 @@ class _Hook(OwnLoop):
 
     @_not_compiled  # type: ignore[untyped-decorator]
     def after_pass(self, loss: object) -> None:
-        for name, count in zip(_OF_A_PASS, (1, *self._inputs.take()), strict=True):
+        rows, tokens = self._inputs.take()
+        is_repeated = self._inputs.is_repeated and self._step.counts["backward_passes"]
+        for name, count in zip(_OF_A_PASS, (1, rows, 0 if is_repeated else rows, tokens), strict=True):
             self._step.counts[name] += count
         if self.updates.after_pass(loss):
             self._end_step(_tensors(loss))
