@@ -35,7 +35,7 @@ _WAKING_SECONDS, _WAKING_SHARE = 0.02, 0.1
 _LOGGED_BYTES, _LOGGED_BYTES_PER_SECOND = 10_000, 50_000
 """The bytes that a task may write in a pause, and the further bytes for each second, that still count as a log."""
 _POLL_SECONDS = 0.001
-_MAX_SETTLING_SECONDS = 0.05
+_MAX_SETTLING_SECONDS, _MAX_DELIVERY_SECONDS = 0.05, 0.2
 _MAX_SPINNING_SECONDS = 0.3
 """Intel's OpenMP spins for 0.2 s by default, and GNU's for some milliseconds."""
 _SETTLING_WORK_SECONDS = 0.002
@@ -225,7 +225,7 @@ class Background:
             if watch.produced(self._unread_bytes):
                 return f"{task.description} went on working"
         for descriptor, before_bytes in self._unread_bytes.items():
-            if _bytes_waiting(descriptor) > before_bytes:
+            if _keeps_more_than(descriptor, before_bytes):
                 return "input went on arriving in a pipe or socket"
         return None
 
@@ -247,6 +247,14 @@ def _bytes_waiting(descriptor: int) -> int:
         return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
     except OSError:
         return 0
+
+
+def _keeps_more_than(descriptor: int, before_bytes: int) -> bool:
+    """Input waits for the paused loop. A message that another thread soon takes, such as a heartbeat, does not."""
+    deadline = time.monotonic() + _MAX_DELIVERY_SECONDS
+    while (is_waiting := _bytes_waiting(descriptor) > before_bytes) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return is_waiting
 
 
 def _status(task_id: int) -> list[str]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import queue
+import socket
 import subprocess
 import sys
 import threading
@@ -118,6 +119,19 @@ def test_a_progress_bar_is_no_reader(watcher):
     with open("/dev/null", "w") as nowhere, Progress(console=Console(file=nowhere, force_terminal=True)) as bar:
         bar.add_task("training")
         assert watcher.rest(Rest(0.35)).at_work is None
+
+
+@pytest.mark.parametrize(("is_taken", "seen"), [(True, None), (False, "input went on arriving in a pipe or socket")])
+def test_a_heartbeat_that_another_thread_takes_is_no_input(watcher, monkeypatch, is_taken, seen):
+    ours, theirs = socket.socketpair()
+    monkeypatch.setattr(watcher, "_count_unread_bytes", lambda: {ours.fileno(): 0})
+
+    def arrive():
+        theirs.send(b"ping")
+        monkeypatch.setattr(background.time, "sleep", lambda _: is_taken and ours.recv(4))
+
+    with ours, theirs:
+        assert seen_in_a_pause(watcher, arrive) == seen
 
 
 def test_a_watchdog_is_not_waited_for_as_if_it_filled_a_queue(watcher):
