@@ -17,6 +17,7 @@ PARTS = {
     "false-alarms": trust.false_alarms,
     "compare": comparing.planted,
     "gate": comparing.identical_revisions,
+    "hook": comparing.hook_cost,
     "simulated-gate": simulated_scripts.rows,
     "protection": protection.rows,
     "steps": step_time.rows,

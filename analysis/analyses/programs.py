@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from factorbench.analysis.findings import Analysis, Findings, Table, once
-from factorbench.analysis.presenting.columns import field
-from factorbench.analysis.presenting.words import duration
+from factorbench.analysis.presenting.columns import Column, field
+from factorbench.analysis.presenting.words import duration, shortened
 from factorbench.design.factors import precision
 from factorbench.store.reader import counted_trials, stored_trials
 from factorbench.store.readings import Program, Script
@@ -32,6 +32,8 @@ class Arm:
     trials: list[Trial]
     program: Program
     """What the first trial ran."""
+    label: str = ""
+    """Its name as people see it, which is shorter for a long command."""
 
 
 @once
@@ -45,7 +47,14 @@ def arms(findings: Findings) -> list[Arm]:
         assert trial.program is not None
         workload = trial.cell.workload
         found.setdefault((workload, name), Arm(workload, name or workload, [], trial.program)).trials.append(trial)
-    return list(found.values())
+    names = list(dict.fromkeys(arm.name for arm in found.values()))
+    labels = dict(zip(names, shortened(names) if list(run.design.factors) == ["command"] else names, strict=True))
+    return [replace(arm, label=labels[arm.name]) for arm in found.values()]
+
+
+def arm_column(findings: Findings) -> Column:
+    labels = {arm.name: arm.label for arm in arms(findings)}
+    return lambda row: labels[row["arm"]]
 
 
 def _with_baselines(findings: Findings) -> Iterator[tuple[Arm, Arm]]:
@@ -114,12 +123,12 @@ def _differences(program: Program, baseline: Program) -> list[str]:
 def _sentences(findings: Findings) -> Iterator[str]:
     for arm, baseline in _with_baselines(findings):
         if differences := _differences(arm.program, baseline.program):
-            yield f"`{arm.name}` differs from `{baseline.name}` in {', '.join(differences)}."
+            yield f"`{arm.label}` differs from `{baseline.label}` in {', '.join(differences)}."
     wall_timed: dict[str, list[str]] = {}
     for arm in arms(findings):
         if arm.trials[0].cell.definition.is_hooked and arm.trials[0].measure == "wall_time":
             too_old = f"the hook needs Python 3.10 and torch 2.4, and it has {arm.program.unsupported}"
-            wall_timed.setdefault(_WHY_WALL_TIME.get(arm.program.reached, too_old), []).append(f"`{arm.name}`")
+            wall_timed.setdefault(_WHY_WALL_TIME.get(arm.program.reached, too_old), []).append(f"`{arm.label}`")
     trials = [trial for arm in arms(findings) for trial in arm.trials]
     if steps := sum(trial.left_out_steps for trial in trials):
         seconds = duration(sum(trial.left_out_seconds for trial in trials))
@@ -134,11 +143,11 @@ def _warnings(findings: Findings) -> Iterator[str]:
     for arm in arms(findings):
         changes = (_differences(trial.program, arm.program) for trial in arm.trials if trial.program)
         if changed := next(filter(None, changes), None):
-            yield f"`{arm.name}` changed during the run, in {', '.join(changed)}. Its trials are pooled all the same."
+            yield f"`{arm.label}` changed during the run, in {', '.join(changed)}. Its trials are pooled all the same."
         if arm.program.reached != "step":
             continue
         if findings.platform == "cuda" and not any(rank.gpu_uuids for trial in arm.trials for rank in trial.ranks):
-            yield f"`{arm.name}` trained on the CPU, although it was given a GPU."
+            yield f"`{arm.label}` trained on the CPU, although it was given a GPU."
 
 
 ANALYSIS = Analysis(
@@ -148,9 +157,9 @@ ANALYSIS = Analysis(
             compute=_programs,
             title="What each arm ran",
             explanation="The precision and the compiler were read from one untimed step under torch's profiler.",
-            columns={
+            columns=lambda findings: {
                 "Workload": field("workload"),
-                "Arm": field("arm"),
+                "Arm": arm_column(findings),
                 "Commit": lambda row: _short(row["commit"]),
                 "Python": lambda row: row["versions"].get("python"),
                 "torch": lambda row: row["versions"].get("torch"),

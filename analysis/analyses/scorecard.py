@@ -10,7 +10,7 @@ from factorbench.analysis.analyses import programs
 from factorbench.analysis.analyses.programs import Arm
 from factorbench.analysis.estimating import intervals, losses
 from factorbench.analysis.findings import Analysis, Findings, Table
-from factorbench.analysis.presenting.columns import Columns, field
+from factorbench.analysis.presenting.columns import Columns
 from factorbench.analysis.presenting.words import Row, duration, number
 from factorbench.design.model import Horizon
 from factorbench.store.counts import MEANINGS
@@ -92,7 +92,7 @@ def _loss(row: Row) -> str | None:
 def _columns(findings: Findings) -> Columns:
     has_workloads = len(findings.run.design.workloads) > 1
     return {
-        "Arm": field("arm"),
+        "Arm": programs.arm_column(findings),
         "Workload": lambda row: row["workload"] if has_workloads else None,
         "Throughput": lambda row: f"{number(row['units_per_second'])} {row['unit']}/s",
         "Step": lambda row: duration(row["step_seconds"]),
@@ -126,12 +126,12 @@ def _sentences(findings: Findings) -> Iterator[str]:
         if (look := _look(arm)) is None:
             continue
         if look.cycle_steps and not look.ended and look.otherwise_ratio == 1:
-            yield f"`{arm.name}` repeats itself every {look.cycle_steps:,.0f} steps, so whole cycles were timed."
+            yield f"`{arm.label}` repeats itself every {look.cycle_steps:,.0f} steps, so whole cycles were timed."
         if look.once_seconds >= _NOTABLE_SECONDS:
             when = (
                 "after its last step" if look.ended else f"before step {look.first_step:,}, at which its pace settles"
             )
-            yield f"`{arm.name}` spends {duration(look.once_seconds)} once, {when}. That is not part of the ratio."
+            yield f"`{arm.label}` spends {duration(look.once_seconds)} once, {when}. That is not part of the ratio."
         short = [trial.training.last_step for trial in arm.trials if trial.training and not trial.training.is_look]
         if arm.workload not in said and short and max(short) < _REACHED_SHARE * look.last_step:
             yield f"The first {max(short):,} steps gave the same ratio, so later launches stopped after those."
@@ -157,13 +157,14 @@ def _shortfall(findings: Findings, rows: list[Row], asked: Horizon) -> Iterator[
 
 def _warnings(findings: Findings) -> Iterator[str]:
     rows: list[Row] = list(findings.tables.rows("scorecard"))
+    label = programs.arm_column(findings)
     for row in rows:
         if row["loss"] == "diverged":
-            yield f"`{row['arm']}` diverged: from step {row['diverged_at_step']:,} on, its loss is not finite."
+            yield f"`{label(row)}` diverged: from step {row['diverged_at_step']:,} on, its loss is not finite."
         elif row["loss"] == "differs":
-            baseline = next(other["arm"] for other in rows if other["workload"] == row["workload"])
+            baseline = next(label(other) for other in rows if other["workload"] == row["workload"])
             yield (
-                f"`{row['arm']}` and `{baseline}` share a seed, data and batch, but {row['loss_detail']}. They may not "
+                f"`{label(row)}` and `{baseline}` share a seed, data and batch, but {row['loss_detail']}. They may not "
                 "compute the same thing."
             )
     if not (rows := [row for row in rows if row.get("steps_seen") is not None]):
@@ -178,7 +179,7 @@ def _warnings(findings: Findings) -> Iterator[str]:
     for arm in programs.arms(findings):
         if (look := _look(arm)) and abs(look.otherwise_ratio - 1) > findings.study.margin / 2:
             yield (
-                f"`{arm.name}` did something late in the horizon that was seen only once, and may or may not recur. "
+                f"`{arm.label}` did something late in the horizon that was seen only once, and may or may not recur. "
                 "The interval allows for both. To find out, measure again with a longer --horizon."
             )
 

@@ -60,9 +60,17 @@ def summary_views(findings: Findings) -> Iterator[View]:
                 continue
             shown = shown.drop(columns=_DETAILS_OF_CELLS, errors="ignore")
         if findings.tables.has_rows("scorecard") and len(findings.run.design.workloads) == 1:
-            shown = shown.drop(columns=["Workload", "p (Holm)"], errors="ignore")
+            shown = _briefer(whole.key, shown)
         if not shown.empty:
             yield dataclasses.replace(whole, title=title, shown=shown)
+
+
+def _briefer(key: str, shown: pd.DataFrame) -> pd.DataFrame:
+    """Leave out what says nothing where one script's arms are compared."""
+    shown = shown.drop(columns=["Workload", "p (Holm)"], errors="ignore")
+    if key == "programs" and len(shown) > 1 == len(shown.drop(columns="Arm").drop_duplicates()):
+        return shown[:1].assign(Arm="every arm")
+    return shown.loc[:, (shown != "not_applicable").any()]
 
 
 def non_empty_views(findings: Findings, only: Collection[str] | None = None) -> Iterator[View]:

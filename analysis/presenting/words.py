@@ -2,8 +2,8 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from factorbench.analysis.estimating.intervals import Method
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Row = Mapping[str, Any]
 NONE = "–"
 _LONGEST_WHOLE_COMMAND = 50
+_OPTION_OR_WORD = re.compile(r"-[^\s=]+\s+(?!-[-a-zA-Z])\S+|\S+")
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -71,27 +72,25 @@ def verdict(row: Row) -> str:
 
 
 def compared(row: Row) -> tuple[str, str]:
-    """Return an effect's level and baseline. Of two long commands, only the words around their difference are kept."""
-    both = str(row["level"]), str(row["baseline"])
-    if row["factor"] != "command" or max(map(len, both)) <= _LONGEST_WHOLE_COMMAND:
-        return both
-    level, baseline = (command.split() for command in both)
-    start = len(list(itertools.takewhile(bool, map(operator.eq, level, baseline))))
-    end = len(list(itertools.takewhile(bool, map(operator.eq, level[start:][::-1], baseline[start:][::-1]))))
+    """Return an effect's level and baseline. Long commands are shortened."""
+    both = [str(row["level"]), str(row["baseline"])]
+    level, baseline = shortened(both) if row["factor"] == "command" else both
+    return level, baseline
 
-    def shortened(command: list[str]) -> str:
-        # A value means little without its option, so the shared words begin at the last option or script.
-        first = next(
-            (
-                at
-                for at in reversed(range(start))
-                if command[at].startswith("-") or command[at].endswith(".py") or "=" in command[at]
-            ),
-            0,
-        )
-        return " ".join(["…"] * (first > 0) + command[first : len(command) - end] + ["…"] * (end > 0))
 
-    return (shortened(level), shortened(baseline)) if level != baseline else both
+def shortened(commands: Sequence[str]) -> list[str]:
+    """If the commands are long, keep only what tells them apart. An option always stays with its value."""
+    if max(map(len, commands)) <= _LONGEST_WHOLE_COMMAND or len(commands) < 2:
+        return list(commands)
+    parts = [_OPTION_OR_WORD.findall(command) for command in commands]
+    shared = set.intersection(*map(set, parts))
+    first = min(next((at for at, part in enumerate(own) if part not in shared), len(own)) for own in parts)
+    # A bare word, or nothing at all, means little without the part before it.
+    if first and any(not "".join(own[first : first + 1]).startswith("-") or set(own) <= shared for own in parts):
+        shared.discard(parts[0][first - 1])
+    runs = (itertools.groupby("…" if part in shared else part for part in own) for own in parts)
+    names = [" ".join(part for part, _ in run) for run in runs]
+    return names if len(set(names)) == len(names) else list(commands)
 
 
 def change_name(row: Row) -> str:

@@ -45,7 +45,7 @@ def values_of(kind):
     if origin is tuple and arguments[-1] is not Ellipsis:
         return st.tuples(*map(values_of, arguments))
     if len(arguments) == 2 and origin is not tuple:
-        keys = TEXT if arguments[0] is str else st.sampled_from([1, 64, 0.25])
+        keys = st.sampled_from([1, 64, 0.25]) if arguments[0] == int | float else values_of(arguments[0])
         return st.dictionaries(keys, values_of(arguments[1]), max_size=2)
     if origin:
         return st.lists(values_of(arguments[0]), max_size=2).map(tuple if origin is tuple else list)
