@@ -7,6 +7,7 @@ import functools
 import sys
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from factorbench.worker.in_torch.script_evidence import tensors_in
 
 _MAX_WATCHED_CALLS = 32
 """The calls of other modules, such as transforms, after which a pass's input is no longer looked for."""
+_STEADY_PASSES, _SAMPLED_PASSES = 200, 16
+"""After so many passes with inputs of one shape, only one pass in so many is looked at, until the shape changes."""
 _MIN_SEQUENCE_LENGTH = 4
 Counts = defaultdict[Count, float]
 
@@ -38,9 +41,18 @@ class Loaders:
         """`batches` is the loader's iterator, which has just given `batch`."""
         key = id(batches._dataset)
         # The loader that was read last comes last.
-        counts = self._read[key] = self._read.pop(key, defaultdict(float))
+        counts = self._read[key] = self._read.pop(key) if key in self._read else defaultdict(float)
+        if (number := batches._num_yielded) == 1 or not hasattr(batches, "_factorbench_sizes"):
+            # These are asked for once in an epoch, since a sampler may sort its data to count its batches.
+            batches._factorbench_sizes = getattr(batches._index_sampler, "batch_size", None), _length(batches)
+            counts["epoch_starts"] += number == 1
+        size, length = batches._factorbench_sizes
+        if length:
+            counts["epochs"] += 1 / length
+        if isinstance(size, int) and length and number < length:
+            counts["loaded_examples"] += size
+            return
         shape = next((tensor.shape for tensor in tensors_in(batch) if tensor.dim()), ())
-        size = getattr(batches._index_sampler, "batch_size", None)
         if isinstance(size, int):
             # A sequence model may put the batch second, and an epoch's last batch may be smaller.
             examples = size if not shape or size in shape[:2] else min(size, shape[0])
@@ -49,9 +61,6 @@ class Loaders:
         if not batches._auto_collation and key == self._training:
             self.sizes[examples] += 1
         counts["loaded_examples"] += examples
-        counts["epoch_starts"] += batches._num_yielded == 1
-        if length := _length(batches):
-            counts["epochs"] += 1 / length
 
     def take(self) -> Counts:
         """Return the counts of the step that has just ended."""
@@ -72,15 +81,11 @@ class Loaders:
         return read[key]
 
 
-def _length(batches: Any) -> int | None:
-    """Return the batches in an epoch. They are asked for once, since a sampler may sort its data to count them."""
-    if not hasattr(batches, "_factorbench_length"):
-        try:
-            batches._factorbench_length = len(batches)
-        except (TypeError, NotImplementedError):
-            batches._factorbench_length = None
-    length: int | None = batches._factorbench_length
-    return length
+def _length(batches: Sized) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 class ModelInputs:
@@ -91,7 +96,7 @@ class ModelInputs:
 
     def __init__(self) -> None:
         self._hook: RemovableHandle | None = None
-        self._calls = 0
+        self._calls = self._steady_passes = 0
         self._rows = self._tokens = 0
         self._given: weakref.ref[Tensor] | None = None
         self._version = 0
@@ -104,8 +109,11 @@ class ModelInputs:
     def take(self) -> tuple[int, int]:
         """Return the rows and tokens of the pass that has just ended. If they were not seen, the last ones stand."""
         self.stop()
+        self._steady_passes += 1
+        if self._steady_passes > _STEADY_PASSES and self._steady_passes % _SAMPLED_PASSES:
+            return self._rows, self._tokens
         # torch.compile would compile its graphs again when the hook comes or goes.
-        if not sys.modules["torch._dynamo"].utils.counters["frames"]:
+        if not any(map(sys.modules["torch._dynamo"].utils.counters.get, ("frames", "stats"))):
             self._calls, self._hook = 0, register_module_forward_pre_hook(self._before_forward)
         return self._rows, self._tokens
 
@@ -127,11 +135,14 @@ class ModelInputs:
             self.stop()
 
     def _read(self, given: Tensor) -> None:
+        before = self._rows, self._tokens, self.is_repeated
         self.is_repeated = self._given is not None and self._given() is given and self._version == given._version
         self._given, self._version, self._rows = weakref.ref(given), given._version, len(given)
         self.row_counts[self._rows] += 1
         is_ids = given.dtype in (torch.int32, torch.int64) and given.dim() == 2
         self._tokens = given.numel() if is_ids and given.shape[1] >= _MIN_SEQUENCE_LENGTH else 0
+        if before != (self._rows, self._tokens, self.is_repeated):
+            self._steady_passes = 0
         if self._tokens:
             self.lengths[given.shape[1]] += 1
             if self.is_padded is None and not (given.is_cuda and torch.cuda.is_current_stream_capturing()):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
 
 from factorbench.protocol import CONTROL_VARIABLE, Turn, TurnDone
@@ -83,13 +83,9 @@ class _Hook(OwnLoop):
         return not self._is_off and not _is_capturing()
 
     @_not_compiled  # type: ignore[untyped-decorator]
-    def before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        self.updates.before_step(optimizer)
-        self._optimizers[type(optimizer).__name__] = None
-
-    @_not_compiled  # type: ignore[untyped-decorator]
     def after_optimizer(self, optimizer: Optimizer, *_: object, skipped: bool = False) -> None:
         self.optimizer_calls += 1
+        self._optimizers[type(optimizer).__name__] = None
         if not self._is_watching() or _is_inside_another_optimizer():
             return
         kind = self.updates.after_step(optimizer)
@@ -154,7 +150,8 @@ class _Hook(OwnLoop):
             os._exit(CUT_SHORT_STATUS)
         step = self._last_step = self._step
         self._step = _Step()
-        step.counts |= self._loaders.take()
+        if self._has_loader:
+            step.counts.update(self._loaders.take())
         step.counts["environment_steps"] = self._environments.take()
         if self._is_connected:
             self._steps.append(step)
@@ -294,10 +291,9 @@ def _watch_grad(hook: _Hook) -> Callable[[], None]:
 def install(on_first_step: Callable[[], None]) -> None:
     hook = _Hook(on_first_step)
     os.register_at_fork(after_in_child=hook.after_fork)
-    register_optimizer_step_pre_hook(hook.before_optimizer)
     register_optimizer_step_post_hook(hook.after_optimizer)
     script_factors.apply_to_optimizers()
-    stop_watching_grad = _watch_grad(hook)
+    stop_watching_grad, watched_grad = _watch_grad(hook), torch.autograd.grad
 
     def before_optimizer_is_built(*_: object, **__: object) -> None:
         hook.updates.note_optimizer()
@@ -308,11 +304,13 @@ def install(on_first_step: Callable[[], None]) -> None:
             hook.note_evaluation()
 
     _call_before(Optimizer, "__init__", before_optimizer_is_built)
+    _call_before(torch.optim.LBFGS, "step", lambda *_, **__: hook.updates.begin_line_search())
     _call_before(nn.Module, "train", before_train)
 
     @_wrap(torch.autograd, "backward")
     def backward(original: Callable[..., None], tensors: object, *arguments: object, **options: object) -> None:
-        stop_watching_grad()
+        if torch.autograd.grad is watched_grad:
+            stop_watching_grad()
         is_training = hook.before_pass(tensors)
         original(tensors, *arguments, **options)
         if is_training:

@@ -37,9 +37,9 @@ class Updates:
         """Call this when an optimizer has been built."""
         self.passes_end_steps = False
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        # One call of L-BFGS makes any number of updates, and may be the whole training.
-        self._is_in_line_search = isinstance(optimizer, torch.optim.LBFGS)
+    def begin_line_search(self) -> None:
+        """One call of L-BFGS makes any number of updates, and may be the whole training."""
+        self._is_in_line_search = True
 
     def after_step(self, optimizer: Optimizer) -> Literal["step", "other", "nothing"]:
         """Return whether this call ended a step, made another optimizer's update, or was part of one already seen."""
@@ -47,7 +47,7 @@ class Updates:
             self._stepped_in_pass, self._is_in_line_search = is_in_backward(), False
             return "nothing"
         self._has_stepped, self.passes_end_steps = True, False
-        parameter = next((tensor for group in optimizer.param_groups for tensor in group["params"]), None)
+        parameter = next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
         key = id(parameter)
         if self._in_update and not self._passes and key not in self._in_update:
             self._in_update.append(key)
