@@ -15,7 +15,7 @@ from factorbench.conductor.options import RunOptions
 from factorbench.conductor.preparing import device_locks, preflight, resume
 from factorbench.design import warnings
 from factorbench.design.factors.base import Cell
-from factorbench.design.model import Assess, Timing
+from factorbench.design.model import DEFAULT_HORIZON, Assess, Timing
 from factorbench.design.parse import DesignFile
 from factorbench.design.plan import Plan, for_host
 from factorbench.errors import BadInput, RunFailed
@@ -150,6 +150,9 @@ def estimate_seconds(plan: Plan, tried: Sequence[Attempt], wall_seconds: float) 
     trials = [trial for group in groups for trial in group]
     overhead = wall_seconds - sum(trial.seconds for trial in trials)
     seconds = design.blocks * (overhead + sum(_stepping_seconds(group, design.timing) for group in groups if group))
+    if not design.timing.rounds:
+        # The first block follows each unchanged script to its horizon.
+        seconds += (design.horizon or DEFAULT_HORIZON).seconds * sum(trial.training is not None for trial in trials)
     if design.check_blocks:
         main = [trial for trial in trials if trial.role == "main"]
         alone = sum(_stepping_seconds([trial], design.timing) for trial in main)

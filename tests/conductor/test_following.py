@@ -5,6 +5,9 @@ import math
 import pytest
 
 from benchmarks.simulated_scripts import Noise, Script, compare
+from factorbench.conductor.measuring.history import History
+from factorbench.protocol import TurnDone
+from factorbench.store.readings import Observed
 
 STEADY = Script(lambda _: 0.04)
 JITTER = Noise(drift=0.01, turn=0.01)
@@ -113,6 +116,13 @@ def test_the_look_goes_on_to_an_epochs_end_where_the_deadline_allows(deadline_se
 def test_a_horizon_is_a_time_or_steps_or_epochs(horizon, steps):
     look = compare([every(200, 0, epoch_steps=200)] * 2, horizon=horizon).blocks[0]
     assert [arm.steps_seen for arm in look] == pytest.approx([steps] * 2, abs=7)
+
+
+def test_an_epoch_that_the_script_ends_early_is_an_epoch():
+    history = History(4, Observed())
+    counts = {"loaded_examples": [8] * 20, "epochs": [0.001] * 20, "epoch_starts": [0] * 9 + [1] + [0] * 9 + [1]}
+    history.add(TurnDone(20, step_seconds=[1] * 20, counts=counts))
+    assert history.epochs == 2
 
 
 def test_a_short_deadline_shortens_the_look_and_still_finds_five_percent():

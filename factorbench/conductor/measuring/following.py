@@ -161,9 +161,9 @@ class Follower:
         if horizon.unit == "steps":
             steps = min(len(history.step_seconds) + history.untimed_steps for history in histories)
             return steps / horizon.amount / self._extra
-        if horizon.unit == "epochs" and all(history.totals["epochs"] for history in histories):
+        if horizon.unit == "epochs" and all(history.epochs for history in histories):
             # One more step holds what happens at the end of the epoch.
-            epochs = min(history.totals["epochs"] * (1 - 1 / history.totals["steps"]) for history in histories)
+            epochs = min((history.epochs or 0) * (1 - 1 / history.totals["steps"]) for history in histories)
             return epochs / horizon.amount / self._extra
         return statistics.fmean(history.seconds for history in histories) / horizon.seconds / self._extra
 
@@ -181,8 +181,7 @@ class Follower:
             return False
         histories = [self.histories[trial] for trial in live]
         # The window begins after the warm-up, and must still hold a whole epoch.
-        epochs = [history.counted().totals.get("epochs", math.inf) for history in histories]
-        needed = 1.03 / min(epochs)
+        needed = 1.03 / min(history.epochs or math.inf for history in histories)
         if needed <= 1 and any(window.otherwise for window in self._windows(live)):
             needed = 1.3
         seconds = sum(history.seconds for history in histories)

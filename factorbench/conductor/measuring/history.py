@@ -47,6 +47,11 @@ class History:
     def recent_step_seconds(self) -> float:
         return statistics.median(self.step_seconds[-_RECENT_STEPS:])
 
+    @property
+    def epochs(self) -> float | None:
+        """The epochs in the timed steps, if a loader's length shows them. A script may end each of them early."""
+        return max(self.totals["epochs"], self.totals["epoch_starts"]) if "epochs" in self.counted().totals else None
+
     def counted(self) -> Counted:
         totals = {name: total for name, total in self.totals.items() if total}
         # A loader whose batches are kept after the first epoch says nothing about the rest of the training.
@@ -80,13 +85,12 @@ class History:
         last_seconds = min(exit_seconds or 0, max(self.step_seconds) - usual_seconds)
         once_seconds = math.fsum(self.step_seconds[:first]) - steps.progress_at(first) * pace
         otherwise = steps.pace(*window.otherwise) / pace if window.otherwise else 1
-        epoch_steps = self.totals["epochs"] and len(self.step_seconds) / self.totals["epochs"]
         return Training(
             is_look=is_look,
             ended=exit_seconds is not None,
             steps_seen=self.untimed_steps + max(end, steps.index_at(reach)),
             untimed_steps=self.untimed_steps,
-            epoch_steps=epoch_steps if "epochs" in counted.totals else None,
+            epoch_steps=len(self.step_seconds) / self.epochs if self.epochs else None,
             first_step=self.untimed_steps + first + 1,
             last_step=self.untimed_steps + end,
             cycle_steps=window.cycle,
