@@ -212,9 +212,9 @@ def _last_phase(arms: Sequence[Steps], chosen: Sequence[Window], start: float, r
     return float(edges[max(changes) + (max(changes) > 0 and len(edges) > 2 * _MIN_PIECES)])
 
 
-def _noise(values: Floats) -> float:
+def _noise(values: Floats, fewest: int = _MIN_PIECES) -> float:
     """Estimate the standard deviation of single values, in a way that a few changes of level leave alone."""
-    return float(np.median(np.abs(np.diff(values)))) / 0.954 if len(values) >= _MIN_PIECES else 0
+    return float(np.median(np.abs(np.diff(values)))) / 0.954 if len(values) >= fewest else 0
 
 
 def _change(values: Floats, least: float) -> int:
@@ -247,9 +247,10 @@ def shortened(arms: Sequence[Steps], chosen: Sequence[Window], seconds: float, i
         short = [_prefix(arm, window, progress) for arm, window in pairs]
         errors = np.log([arm.pace(window.first, window.end) for arm, window in zip(arms, short, strict=True)] / paces)
         # A host's noise may also last for as long as the short window does.
-        windows_paces = _log_paces(arms, np.arange(start, reach, progress))
+        windows_paces = _log_paces(arms, np.arange(start, reach + progress / 100, progress))
         noise = max(
-            piece_noise * math.sqrt(piece / progress), *(_noise(row - windows_paces[0]) for row in windows_paces)
+            piece_noise * math.sqrt(piece / progress),
+            *(_noise(row - windows_paces[0], fewest=4) for row in windows_paces),
         )
         allowed = np.clip(3 * noise, _AGREEMENT, _AGREEMENT_IN_TURNS if in_turns else _AGREEMENT_ALONE)
         if np.ptp(errors) <= allowed and np.abs(errors).max() < (

@@ -30,7 +30,7 @@ _LONGEST_ALONE = 2
 """The multiple of the first arm's time for which a later one may train, to get as far, when they run one at a time."""
 _EXIT_SECONDS = 8
 """The time that the last turns and the exits of a block may need."""
-_TURNS_IN_A_LOOK, _MAX_TURN_STEPS = 240, 5000
+_LONG_TURN_SECONDS, _MAX_TURN_STEPS = 0.25, 5000
 _ENDING_SHARE = 1.1
 """An arm goes on for this multiple of the progress at which another ended, since it is probably about to end too."""
 Key = tuple[object, ...]
@@ -117,8 +117,9 @@ class Follower:
         timing, history = self._timing, self.histories[trial]
         # No step is left out, so the lead-in only makes a turn longer.
         seconds = timing.turn_seconds + timing.lead_in_seconds
-        if self._is_look or not self._in_turns:
-            seconds = max(seconds, min(history.seconds / 8, DEFAULT_HORIZON.amount / _TURNS_IN_A_LOOK))
+        # A turn's first step finds the caches cold, so turns grow where there is time for many of them.
+        turns_so_far = 8 if self._is_look or not self._in_turns else 32
+        seconds = max(seconds, min(history.seconds / turns_so_far, _LONG_TURN_SECONDS))
         left = self._target_steps(trial) - len(history.step_seconds) - trial.steps_sent
         return int(max(1, min(left, timing.steps or self._steps_in(trial, seconds))))
 
