@@ -230,8 +230,14 @@ def _change(values: Floats, least: float) -> int:
     return int(before[best]) if gaps[best] > least + 6 * _noise(values) * math.sqrt(errors[best]) else 0
 
 
-def shortened(arms: Sequence[Steps], chosen: Sequence[Window], seconds: float, in_turns: bool) -> list[Window]:
-    """Return the shortest windows, of at least `seconds` on average, that give the same ratios as the `chosen` ones."""
+def shortened(
+    arms: Sequence[Steps], chosen: Sequence[Window], seconds: float, spare_seconds: float, in_turns: bool
+) -> list[Window]:
+    """Return the shortest windows, of at least `seconds` on average, that give the same ratios as the `chosen` ones.
+
+    A gap that noise could explain may still be real, so it is accepted only once a longer launch would take more than
+    `spare_seconds` for all arms together.
+    """
     if any(window.otherwise or not window.is_regular for window in chosen):
         return list(chosen)
     pairs = list(zip(arms, chosen, strict=True))
@@ -253,6 +259,8 @@ def shortened(arms: Sequence[Steps], chosen: Sequence[Window], seconds: float, i
             *(_noise(row - windows_paces[0], fewest=4) for row in windows_paces),
         )
         allowed = np.clip(3 * noise, _AGREEMENT, _AGREEMENT_IN_TURNS if in_turns else _AGREEMENT_ALONE)
+        if sum(arm.seconds[: _prefix(arm, window, 2 * progress).end].sum() for arm, window in pairs) <= spare_seconds:
+            allowed = min(allowed, 2 * _AGREEMENT)
         if np.ptp(errors) <= allowed and np.abs(errors).max() < (
             _ARM_CHANGE_IN_TURNS if in_turns else _ARM_CHANGE_ALONE
         ):

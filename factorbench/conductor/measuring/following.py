@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _DEADLINE_SHARE = 0.45
 """The share of the time that a look may take, so that a second block fits even if it must be as long."""
+_LATER_BLOCKS = 3
+"""The blocks that must fit after a look, if their launches are to be longer than they strictly need."""
 _LONGEST_LOOK = 5
 """The multiple of the horizon up to which a look goes on for an epoch's end, or to see whether something recurs."""
 _LONGEST_ALONE = 2
@@ -62,7 +64,7 @@ class Follower:
         self._timing, self._trials, self._in_turns = design.timing, trials, in_turns
         self.lesson = lesson if lesson and lesson.arms >= set(map(_key, trials)) else None
         self._horizon = design.horizon or DEFAULT_HORIZON
-        self._begun = time.monotonic()
+        self._begun, self._share = time.monotonic(), share
         self._allowed_seconds = waiting.seconds_left() * share * (_DEADLINE_SHARE if design.blocks > 1 else 0.9)
         self.histories: dict[LiveTrial, History] = {}
         self._stopped: set[LiveTrial] = set()
@@ -231,7 +233,10 @@ class Follower:
         from factorbench.conductor.measuring import cycles
 
         arms = [history.steps(count, 0) for history in self.histories.values()]
-        short = cycles.shortened(arms, windows, self._timing.seconds, self._in_turns)
+        timed_seconds = sum(history.seconds for history in self.histories.values())
+        untimed_seconds = time.monotonic() - self._begun - timed_seconds
+        spare_seconds = min(timed_seconds / 4, waiting.seconds_left() * self._share / _LATER_BLOCKS - untimed_seconds)
+        short = cycles.shortened(arms, windows, self._timing.seconds, spare_seconds, self._in_turns)
         # An arm that failed would fail again, so it is no reason for another look.
         lesson = Lesson(count, arms=set(map(_key, self._trials)))
         if not (is_whole and short == windows):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import convert_frame
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -113,7 +114,7 @@ class ModelInputs:
         if self._steady_passes > _STEADY_PASSES and self._steady_passes % _SAMPLED_PASSES:
             return self._rows, self._tokens
         # torch.compile would compile its graphs again when the hook comes or goes.
-        if not any(map(sys.modules["torch._dynamo"].utils.counters.get, ("frames", "stats"))):
+        if not convert_frame.FRAME_COUNTER:
             self._calls, self._hook = 0, register_module_forward_pre_hook(self._before_forward)
         return self._rows, self._tokens
 

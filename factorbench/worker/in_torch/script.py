@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import sys
 import time
+import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import convert_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import dataloader
@@ -38,7 +40,7 @@ _not_compiled: Any = torch.compiler.disable
 class _Step:
     """What happened between the ends of two steps."""
 
-    losses: list[Tensor] = field(default_factory=list)
+    losses: list[Tensor | float] = field(default_factory=list)
     loss_scale: Tensor | float = 1.0
     counts: progress.Counts = field(default_factory=lambda: defaultdict(float))
     wait_seconds: float = 0.0
@@ -82,8 +84,7 @@ class _Hook(OwnLoop):
     def _is_watching(self) -> bool:
         return not self._is_off and not _is_capturing()
 
-    @_not_compiled  # type: ignore[untyped-decorator]
-    def after_optimizer(self, optimizer: Optimizer, *_: object, skipped: bool = False) -> None:
+    def after_optimizer(self, optimizer: Optimizer, skipped: bool = False) -> None:
         self.optimizer_calls += 1
         self._optimizers[type(optimizer).__name__] = None
         if not self._is_watching() or _is_inside_another_optimizer():
@@ -96,7 +97,6 @@ class _Hook(OwnLoop):
             self._step.counts["skipped_steps"] = skipped
             self._end_step(script_evidence.weights_of(optimizer) if not self._is_connected else [])
 
-    @_not_compiled  # type: ignore[untyped-decorator]
     def before_pass(self, loss: object) -> bool:
         """Return whether the backward pass that begins is one of the training's, and not part of another."""
         if not self._is_watching() or is_in_backward():
@@ -108,11 +108,10 @@ class _Hook(OwnLoop):
         elif are_discarded:
             self._step.counts.update(dict.fromkeys(_OF_A_PASS, 0))
         if type(loss) is Tensor and loss.numel() == 1 and len(self._step.losses) < _MAX_LOSSES:
-            # A compiled model's CUDA graph overwrites its outputs in the next step.
-            self._step.losses.append(loss.detach().clone())
+            # Reading a GPU's loss would wait for it, and a CUDA graph overwrites its outputs in the next step.
+            self._step.losses.append(loss.item() if loss.is_cpu else loss.detach().clone())
         return True
 
-    @_not_compiled  # type: ignore[untyped-decorator]
     def after_pass(self, loss: object) -> None:
         rows, tokens = self._inputs.take()
         is_repeated = self._inputs.is_repeated and self._step.counts["backward_passes"]
@@ -121,12 +120,10 @@ class _Hook(OwnLoop):
         if self.updates.after_pass(loss):
             self._end_step(_tensors(loss))
 
-    @_not_compiled  # type: ignore[untyped-decorator]
     def note_scaler(self, scaler: Any) -> None:
         if self._step.losses and scaler.is_enabled():
-            self._step.loss_scale = scaler.scale(torch.ones_like(self._step.losses[0], dtype=torch.float32))
+            self._step.loss_scale = scaler.scale(torch.ones((), device=getattr(self._step.losses[0], "device", "cpu")))
 
-    @_not_compiled  # type: ignore[untyped-decorator]
     def note_batch(self, batches: object, batch: object, wait_seconds: float) -> None:
         self._has_loader = True
         self._step.wait_seconds += wait_seconds
@@ -240,19 +237,12 @@ def _is_inside_another_optimizer() -> bool:
     return depth > 1
 
 
-def _wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace one of torch's functions by the decorated one, which is given the original as its first argument."""
-    original = getattr(owner, name)
+def _in_place_of(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace one of torch's functions by the decorated one."""
 
     def replace(wrapper: Callable[..., Any]) -> None:
         # torch.compile must not trace the wrapper, and must still compile what it would have compiled.
-        skipped = _not_compiled(wrapper, recursive=False)
-
-        @functools.wraps(original)
-        def call(*arguments: object, **options: object) -> Any:
-            return skipped(original, *arguments, **options)
-
-        setattr(owner, name, _not_compiled(call, recursive=False))
+        setattr(owner, name, _not_compiled(functools.wraps(getattr(owner, name))(wrapper), recursive=False))
 
     return replace
 
@@ -291,9 +281,13 @@ def _watch_grad(hook: _Hook) -> Callable[[], None]:
 def install(on_first_step: Callable[[], None]) -> None:
     hook = _Hook(on_first_step)
     os.register_at_fork(after_in_child=hook.after_fork)
-    register_optimizer_step_post_hook(hook.after_optimizer)
     script_factors.apply_to_optimizers()
     stop_watching_grad, watched_grad = _watch_grad(hook), torch.autograd.grad
+    backward, scaled_step = torch.autograd.backward, torch.amp.GradScaler.step
+    next_batch: Any = dataloader._BaseDataLoaderIter.__next__
+    # torch.compile must not trace these either. That costs as much as they do, so it is done once it has begun to work.
+    methods = hook.before_pass, hook.after_pass, hook.after_optimizer, hook.note_scaler, hook.note_batch
+    untraced: Any = types.SimpleNamespace(**{method.__name__: _not_compiled(method) for method in methods})
 
     def before_optimizer_is_built(*_: object, **__: object) -> None:
         hook.updates.note_optimizer()
@@ -303,31 +297,35 @@ def install(on_first_step: Callable[[], None]) -> None:
         if module.training and not mode:
             hook.note_evaluation()
 
+    def after_step(optimizer: Optimizer, *_: object) -> None:
+        (untraced if convert_frame.FRAME_COUNTER else hook).after_optimizer(optimizer)
+
     _call_before(Optimizer, "__init__", before_optimizer_is_built)
     _call_before(torch.optim.LBFGS, "step", lambda *_, **__: hook.updates.begin_line_search())
     _call_before(nn.Module, "train", before_train)
+    register_optimizer_step_post_hook(_not_compiled(after_step, recursive=False))
 
-    @_wrap(torch.autograd, "backward")
-    def backward(original: Callable[..., None], tensors: object, *arguments: object, **options: object) -> None:
+    @_in_place_of(torch.autograd, "backward")
+    def _backward(tensors: Any, *arguments: Any, **options: Any) -> None:
         if torch.autograd.grad is watched_grad:
             stop_watching_grad()
-        is_training = hook.before_pass(tensors)
-        original(tensors, *arguments, **options)
+        is_training = (untraced if convert_frame.FRAME_COUNTER else hook).before_pass(tensors)
+        backward(tensors, *arguments, **options)
         if is_training:
-            hook.after_pass(tensors)
+            (untraced if convert_frame.FRAME_COUNTER else hook).after_pass(tensors)
 
-    @_wrap(torch.amp.GradScaler, "step")
-    def scaled_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *rest: object, **options: object) -> Any:
-        hook.note_scaler(scaler)
+    @_in_place_of(torch.amp.GradScaler, "step")
+    def _scaled_step(scaler: Any, optimizer: Any, *arguments: object, **options: object) -> Any:
+        untraced.note_scaler(scaler)
         calls = hook.optimizer_calls
-        result = original(scaler, optimizer, *rest, **options)
+        result = scaled_step(scaler, optimizer, *arguments, **options)
         if hook.optimizer_calls == calls and isinstance(optimizer, Optimizer):
-            hook.after_optimizer(optimizer, skipped=True)
+            untraced.after_optimizer(optimizer, skipped=True)
         return result
 
-    @_wrap(dataloader._BaseDataLoaderIter, "__next__")
-    def next_batch(original: Callable[..., Any], batches: object) -> Any:
+    @_in_place_of(dataloader._BaseDataLoaderIter, "__next__")
+    def _next_batch(batches: object) -> Any:
         begun = time.perf_counter()
-        batch = original(batches)
-        hook.note_batch(batches, batch, time.perf_counter() - begun)
+        batch = next_batch(batches)
+        (untraced if convert_frame.FRAME_COUNTER else hook).note_batch(batches, batch, time.perf_counter() - begun)
         return batch
